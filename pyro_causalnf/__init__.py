@@ -1,0 +1,1 @@
+"""Causal normalizing flows for Pyro."""

@@ -1,0 +1,32 @@
+"""The values a node can take."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+__all__ = ["Domain"]
+
+
+@dataclass(frozen=True)
+class Domain:
+    """The values a node can take, as numbers in the data's own units.
+
+    Attributes:
+        kind: `"ordinal"` covers binary nodes (two levels) and constant ones (one level).
+        lower: The bound below. A continuous value lies strictly inside its bounds, an integer may equal them.
+        upper: The bound above.
+        levels: The increasing values of an ordinal node, or the codes 0, 1, ... of a categorical one.
+        atoms: Values of a continuous or integer node that hold a mass of their own, such as zero earnings.
+            An atom may lie on a bound.
+    """
+
+    kind: Literal["continuous", "integer", "ordinal", "categorical"] = "continuous"
+    lower: float = -math.inf
+    upper: float = math.inf
+    levels: tuple[float, ...] = ()
+    atoms: tuple[float, ...] = ()
+
+    @property
+    def discrete(self) -> bool:
+        """Whether some value has positive probability, so that abduction is random."""
+        return self.kind != "continuous" or bool(self.atoms)
