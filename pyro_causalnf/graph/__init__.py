@@ -1,0 +1,8 @@
+"""Causal graphs, fully or partly known."""
+
+from pyro_causalnf.graph.causal_graph import CausalGraph
+from pyro_causalnf.graph.conversion import GraphLike, as_graph
+from pyro_causalnf.graph.declaration import MAX_EDGES, MAX_NODES, Edge, Node
+from pyro_causalnf.graph.identification import UnidentifiedError
+
+__all__ = ["MAX_EDGES", "MAX_NODES", "CausalGraph", "Edge", "GraphLike", "Node", "UnidentifiedError", "as_graph"]
