@@ -43,7 +43,7 @@ setup(
     extras_require={
         "tutorials": TUTORIALS,
         "dev": TUTORIALS + DEV,
-        "benchmarks": ["causalflows", "dowhy", "scikit-learn", "zuko"],
+        "benchmarks": ["causalflows", "dowhy", "scikit-learn", "tabulate", "threadpoolctl", "zuko"],
     },
     classifiers=["Programming Language :: Python :: 3", "Topic :: Scientific/Engineering", "Typing :: Typed"],
 )
