@@ -1,0 +1,1 @@
+"""Studies behind the figures in docs/benchmarks. Run each as `python -m benchmarks.<name>`."""

@@ -1,0 +1,1 @@
+"""SCMs whose noise is known, so that true counterfactuals owe nothing to the code under test."""
