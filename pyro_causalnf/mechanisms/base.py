@@ -15,12 +15,18 @@ class Mechanism(nn.Module, ABC):
     """Maps the values of a node's parents to the node's distribution.
 
     The distribution scores a value (`log_prob`), and maps noise to a value and back (`pyro_causalnf.noise`).
+
+    Attributes:
+        parents: The names of the nodes it reads.
+        domain: The values it can give.
+        history: The steps of its fit, each with the log-density per row that it reached.
     """
 
     def __init__(self, parents: Sequence[str], domain: Domain) -> None:
         super().__init__()
         self.parents = tuple(parents)
         self.domain = domain
+        self.history: list[tuple[str, float]] = []
 
     @abstractmethod
     def forward(self, values: Mapping[str, Tensor]) -> TorchDistribution:

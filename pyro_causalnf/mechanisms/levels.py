@@ -1,0 +1,107 @@
+"""Distributions over a fixed list of values."""
+
+import math
+
+import torch
+from pyro.distributions import Categorical
+from torch import Tensor
+from torch.distributions import constraints
+from torch.nn.functional import pad
+
+from pyro_causalnf.mechanisms.domain import Domain
+from pyro_causalnf.mechanisms.scalar import MonotoneDistribution, ScalarDistribution, normal_quantile
+from pyro_causalnf.noise import from_noise, sample_noise, to_noise
+
+__all__ = ["Levels", "OrderedLevels", "UnorderedLevels", "over_levels"]
+
+
+class Levels(ScalarDistribution):
+    """Gives `levels[k]` with log-probability `logits[..., k]`."""
+
+    has_enumerate_support = True
+
+    def __init__(self, logits: Tensor, domain: Domain, batch_shape: torch.Size) -> None:
+        super().__init__(domain, batch_shape, logits)
+        self.logits = logits
+        self.levels = logits.new_tensor(domain.levels)
+
+    @property
+    def support(self) -> constraints.Constraint:
+        return _OneOf(self.levels)
+
+    @property
+    def probs(self) -> Tensor:
+        return self.logits.exp()
+
+    @property
+    def mean(self) -> Tensor:
+        return self.cast(self.probs @ self.levels)
+
+    def enumerate_support(self, expand: bool = True) -> Tensor:
+        values = self.levels.reshape(-1, *[1] * len(self.batch_shape))
+        return values.expand(-1, *self.batch_shape) if expand else values
+
+    def codes(self, value: Tensor) -> Tensor:
+        """Return the position of the nearest level."""
+        return torch.bucketize(self.cast(value).contiguous(), (self.levels[1:] + self.levels[:-1]) / 2)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        impossible = ~self.support.check(self.cast(value))
+        return _pick(self.logits, self.codes(value)).masked_fill(impossible, -math.inf)
+
+
+class OrderedLevels(Levels, MonotoneDistribution):
+    """Levels that divide the line of standard normal noise among them, in order."""
+
+    def from_noise(self, noise: Tensor) -> Tensor:
+        return self.levels[(self.cast(noise)[..., None] > self._thresholds()).sum(-1)]
+
+    def noise_interval(self, value: Tensor) -> tuple[Tensor, Tensor]:
+        edges = pad(pad(self._thresholds(), (1, 0), value=-40.0), (0, 1), value=40.0)
+        codes = self.codes(value)
+        return _pick(edges, codes), _pick(edges, codes + 1)
+
+    def _thresholds(self) -> Tensor:
+        probs = self.probs
+        return normal_quantile(probs[..., :-1].cumsum(-1), probs[..., 1:].flip(-1).cumsum(-1).flip(-1))
+
+
+class UnorderedLevels(Levels):
+    """Levels that compete by Gumbel-max, so that their order means nothing."""
+
+    def sample_noise(self, shape: torch.Size) -> Tensor:
+        return sample_noise(self._categorical(), shape)
+
+    def from_noise(self, noise: Tensor) -> Tensor:
+        return self.cast(from_noise(self._categorical(), noise))
+
+    def to_noise(self, value: Tensor) -> Tensor:
+        return to_noise(self._categorical(), self.codes(value))
+
+    def _categorical(self) -> Categorical:
+        return Categorical(logits=self.logits, validate_args=False).expand(self.batch_shape)
+
+
+def over_levels(logits: Tensor, domain: Domain, batch_shape: torch.Size) -> Levels:
+    """Build the distribution that suits the domain's kind."""
+    family = UnorderedLevels if domain.kind == "categorical" else OrderedLevels
+    return family(logits, domain, batch_shape)
+
+
+class _OneOf(constraints.Constraint):
+    is_discrete = True
+
+    def __init__(self, levels: Tensor) -> None:
+        super().__init__()
+        self.levels = levels
+
+    def __repr__(self) -> str:
+        return f"OneOf({self.levels.tolist()})"
+
+    def check(self, value: Tensor) -> Tensor:
+        # A level such as 0.1 may have passed through single precision.
+        return torch.isin(value.to(self.levels.device, torch.float32), self.levels.float())
+
+
+def _pick(table: Tensor, codes: Tensor) -> Tensor:
+    return table.expand(*codes.shape, -1).gather(-1, codes[..., None])[..., 0]

@@ -1,0 +1,173 @@
+"""The mechanism of a continuous or integer node."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+from torch.distributions import constraints
+
+from pyro_causalnf.mechanisms.domain import Domain
+from pyro_causalnf.mechanisms.inputs import Inputs
+from pyro_causalnf.mechanisms.leaf import Leaf
+from pyro_causalnf.mechanisms.regressor import Regressor
+from pyro_causalnf.mechanisms.scalar import MonotoneDistribution, normal_log_density, normal_log_mass
+from pyro_causalnf.mechanisms.spline import Spline
+from pyro_causalnf.mechanisms.stages import Lean, Link, LogTails, Stage, Standardise
+
+__all__ = ["Continuous", "Numeric", "Rounded", "Staged"]
+
+# A node that its parents determine still needs a density. In standard deviations of the node.
+_LEAST_LOG_SCALE = math.log(1e-7)
+# Stands for infinite noise without spoiling gradients.
+_FAR = 40.0
+
+
+class Staged(MonotoneDistribution):
+    """A distribution whose latent number becomes standard normal noise through a list of stages."""
+
+    def __init__(self, stages: Sequence[Stage], domain: Domain, batch_shape: torch.Size, like: Tensor) -> None:
+        super().__init__(domain, batch_shape, like)
+        self.stages = stages
+
+    def normalise(self, latent: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the noise, and the log of its slope in the latent number."""
+        noise, log_slope = self.stages[0](self.cast(latent))
+        for stage in self.stages[1:]:
+            noise, change = stage(noise)
+            log_slope = log_slope + change
+        return noise, log_slope
+
+    def latent(self, noise: Tensor) -> Tensor:
+        """Undo `normalise`."""
+        latent = self.cast(noise)
+        for stage in reversed(self.stages):
+            latent = stage.inverse(latent)
+        return latent
+
+
+class Continuous(Staged):
+    """The latent number itself."""
+
+    has_rsample = True
+
+    @property
+    def support(self) -> constraints.Constraint:
+        lower, upper = self.domain.lower, self.domain.upper
+        if math.isfinite(upper):
+            return constraints.interval(lower, upper) if math.isfinite(lower) else constraints.less_than(upper)
+        return constraints.greater_than(lower) if math.isfinite(lower) else constraints.real
+
+    def from_noise(self, noise: Tensor) -> Tensor:
+        return self.latent(noise)
+
+    def to_noise(self, value: Tensor) -> Tensor:
+        return self.normalise(value)[0]
+
+    def noise_interval(self, value: Tensor) -> tuple[Tensor, Tensor]:
+        noise = self.to_noise(value)
+        return noise, noise
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        noise, log_slope = self.normalise(value)
+        log_density = normal_log_density(noise) + log_slope
+        lower, upper = self.domain.lower, self.domain.upper
+        if math.isinf(lower) and math.isinf(upper):
+            return log_density
+        value = self.cast(value)
+        return log_density.masked_fill((value < lower) | (value > upper), -math.inf)
+
+    @property
+    def mean(self) -> Tensor:
+        link, standardise, *shape = self.stages
+        is_linear = isinstance(link, Link) and math.isinf(link.lower) and math.isinf(link.upper)
+        if not is_linear or not isinstance(standardise, Standardise) or any(isinstance(s, Lean) for s in shape):
+            return super().mean
+        # Every row shares the residual's shape, so it is averaged once.
+        residual, masses = self.quadrature()
+        for stage in reversed(shape):
+            residual = stage.inverse(residual)
+        return self.cast(link.inverse(standardise.inverse(masses @ residual)))
+
+
+class Rounded(Staged):
+    """The whole number within the bounds that is nearest to the latent number."""
+
+    @property
+    def support(self) -> constraints.Constraint:
+        return constraints.integer_interval(self.domain.lower, self.domain.upper)
+
+    def from_noise(self, noise: Tensor) -> Tensor:
+        # Adding zero turns -0.0 into 0.0.
+        return self.latent(noise).round().clamp(self.domain.lower, self.domain.upper) + 0.0
+
+    def noise_interval(self, value: Tensor) -> tuple[Tensor, Tensor]:
+        value = self.cast(value)
+        low, high = self.normalise(value - 0.5)[0], self.normalise(value + 0.5)[0]
+        low = torch.where(value <= self.domain.lower, high.detach().clamp(max=0) - _FAR, low)
+        return low, torch.where(value >= self.domain.upper, low.detach().clamp(min=0) + _FAR, high)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        value = self.cast(value)
+        impossible = (value < self.domain.lower) | (value > self.domain.upper) | (value.frac().abs() > 0)
+        return normal_log_mass(*self.noise_interval(value)).masked_fill(impossible, -math.inf)
+
+
+class Numeric(Leaf):
+    """One layer of a causal flow, with only the stages that the data called for.
+
+        u = lean(shape((warp(link(x)) - location(parents)) / scale(parents)); parents)
+
+    `warp` undoes a nonlinearity that the noise went through, `shape` turns skewed, bounded, heavy-tailed or
+    two-mode noise normal, and `skew` and `lightness` let that shape depend on the parents.
+    """
+
+    def __init__(
+        self,
+        inputs: Inputs,
+        domain: Domain,
+        link: Link,
+        location: Regressor,
+        log_scale: Regressor,
+        warp: Spline | None = None,
+        shape: Spline | None = None,
+        skew: Regressor | None = None,
+        lightness: Regressor | None = None,
+        posterior_root: Tensor | None = None,
+    ) -> None:
+        super().__init__(inputs, domain, location, posterior_root)
+        self.link = link
+        self.log_scale = log_scale
+        self.warp = warp
+        self.shape = shape
+        self.skew = skew
+        self.lightness = lightness
+
+    def forward(self, values: Mapping[str, Tensor]) -> Staged:
+        inputs, batch_shape = self.inputs(values)
+        location = self.location(inputs, batch_shape)
+
+        def bounded(regressor: Regressor | None) -> Tensor:
+            # These act through exp, so following a trend off the data would explode.
+            if regressor is None:
+                return inputs.new_zeros(())
+            return regressor(inputs if regressor.is_constant else self.inputs.confine(inputs), batch_shape)
+
+        stages: list[Stage] = [self.link] if self.warp is None else [self.link, self.warp]
+        stages.append(Standardise(location, bounded(self.log_scale).clamp(min=_LEAST_LOG_SCALE)))
+        if self.shape is not None:
+            stages += [LogTails(self.shape.knots[0], self.shape.knots[-1]), self.shape]
+        if self.skew is not None or self.lightness is not None:
+            stages.append(Lean(bounded(self.skew).clamp(-3, 3), bounded(self.lightness).clamp(-1, 1)))
+        family = Rounded if self.domain.kind == "integer" else Continuous
+        return family(stages, self.domain, batch_shape, location)
+
+    def describe(self) -> str:
+        traits = {
+            "warped": self.warp is not None,
+            "varying spread": not self.log_scale.is_constant,
+            "normal noise": self.shape is None,
+            "learnt noise shape": self.shape is not None,
+            "varying shape": self.skew is not None or self.lightness is not None,
+        }
+        return ", ".join([self.location.describe()] * bool(self.parents) + [name for name in traits if traits[name]])

@@ -1,0 +1,106 @@
+"""What the distributions of learnt mechanisms share."""
+
+import copy
+import math
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import ClassVar, Self
+
+import torch
+from torch import Tensor
+from torch.distributions import constraints
+from torch.special import log_ndtr, ndtri
+
+from pyro_causalnf.mechanisms.domain import Domain
+from pyro_causalnf.noise import StructuralDistribution
+
+__all__ = ["MonotoneDistribution", "ScalarDistribution", "normal_log_density", "normal_log_mass", "normal_quantile"]
+
+
+class ScalarDistribution(StructuralDistribution):
+    """One number per row, in the dtype and on the device of the tensor `like`."""
+
+    arg_constraints: ClassVar[dict[str, constraints.Constraint]] = {}
+
+    def __init__(self, domain: Domain, batch_shape: torch.Size, like: Tensor) -> None:
+        super().__init__(batch_shape, validate_args=False)
+        self.domain = domain
+        self.like = like
+
+    def expand(self, batch_shape: Sequence[int], _instance: None = None) -> Self:
+        expanded = copy.copy(self)
+        expanded._batch_shape = torch.Size(batch_shape)
+        return expanded
+
+    def cast(self, value: Tensor | float) -> Tensor:
+        """Convert a value or a noise to this distribution's dtype and device, and broadcast it over the batch."""
+        value = torch.as_tensor(value, dtype=self.like.dtype, device=self.like.device)
+        shape = self.batch_shape
+        return value if value.shape == shape else torch.broadcast_tensors(value, value.new_empty(()).expand(shape))[0]
+
+
+class MonotoneDistribution(ScalarDistribution):
+    """A value that never falls as its standard normal noise rises."""
+
+    @abstractmethod
+    def noise_interval(self, value: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the least and the greatest noise that give the value."""
+
+    def sample_noise(self, shape: torch.Size) -> Tensor:
+        # Drawing in single precision is five times faster.
+        return torch.randn(shape, dtype=torch.float32, device=self.like.device).to(self.like.dtype)
+
+    def to_noise(self, value: Tensor) -> Tensor:
+        return self.noise_at(value, torch.rand_like(self.cast(value)))
+
+    def noise_at(self, value: Tensor, rank: Tensor) -> Tensor:
+        """Return the quantile `rank` of the noise, given that it produced `value`."""
+        side, low, high = _in_lower_half(*self.noise_interval(value))
+        rank = torch.where(side > 0, rank, 1 - rank).clamp(1e-9, 1 - 1e-9)
+        noise = ndtri(torch.lerp(log_ndtr(low).exp(), log_ndtr(high).exp(), rank))
+        # Where the mass underflows, nearly all of it lies at the inner end.
+        inner_end = high - (high - low).clamp(max=1) * 1e-3
+        return side * torch.where((noise > low) & (noise < high), noise, inner_end)
+
+    def cdf(self, value: Tensor) -> Tensor:
+        return log_ndtr(self.noise_interval(value)[1]).exp()
+
+    def icdf(self, value: Tensor) -> Tensor:
+        return self.from_noise(ndtri(self.cast(value)))
+
+    @property
+    def mean(self) -> Tensor:
+        grid, masses = self.quadrature()
+        total = self.cast(0.0)
+        for noise, mass in zip(grid, masses, strict=True):
+            total = total + mass * self.from_noise(noise)
+        return total
+
+    def quadrature(self) -> tuple[Tensor, Tensor]:
+        """Return points of the noise and their masses."""
+        grid = torch.linspace(-4.8, 4.8, 97, dtype=self.like.dtype, device=self.like.device)
+        return grid, (-grid.square() / 2).softmax(0)
+
+
+def normal_log_density(noise: Tensor) -> Tensor:
+    return noise.square().mul_(-0.5).sub_(math.log(2 * math.pi) / 2)
+
+
+def normal_log_mass(low: Tensor, high: Tensor) -> Tensor:
+    """Return the standard normal's log-probability of an interval, accurately in both tails."""
+    _, low, high = _in_lower_half(low, high)
+    log_high = log_ndtr(high)
+    return log_high + (-torch.expm1(log_ndtr(low) - log_high)).clamp(min=torch.finfo(low.dtype).tiny).log()
+
+
+def normal_quantile(below: Tensor, above: Tensor) -> Tensor:
+    """Return the point with these masses below and above it, computed from the smaller for accuracy."""
+    distance = ndtri(torch.minimum(below, above).clamp(min=torch.finfo(below.dtype).tiny))
+    return torch.where(below < above, distance, -distance)
+
+
+def _in_lower_half(low: Tensor, high: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Mirror intervals that lie mostly above zero, where a CDF has no digits left. Returns the sign used too."""
+    mirrored = low + high > 0
+    side = 1 - 2 * mirrored.to(low.dtype)
+    return side, torch.where(mirrored, -high, low), torch.where(mirrored, -low, high)

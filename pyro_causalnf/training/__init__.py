@@ -1,0 +1,1 @@
+"""Fitting mechanisms and whole models by maximum likelihood."""

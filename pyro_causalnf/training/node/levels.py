@@ -1,0 +1,97 @@
+"""Fitting binary, ordinal and categorical nodes."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from pyro_causalnf.mechanisms import Domain, Mechanism
+from pyro_causalnf.mechanisms.cumulative import Cumulative, Cutpoints
+from pyro_causalnf.mechanisms.regressor import Regressor
+from pyro_causalnf.mechanisms.stepwise import Stepwise
+from pyro_causalnf.training.node.draft import Draft
+from pyro_causalnf.training.node.rows import Rows
+from pyro_causalnf.training.regression import Search
+from pyro_causalnf.training.regression.basis import Basis
+
+__all__ = ["BINARY", "fit_cumulative", "fit_levels", "step_rows"]
+
+BINARY = Domain("ordinal", levels=(0.0, 1.0))
+
+_MAX_LEVELS_FOR_STEPWISE_ORDINAL = 12
+# Fewer rows than this outside the commonest level cannot show a curve.
+_MIN_EVENTS_FOR_CURVES = 25
+
+
+def fit_levels(domain: Domain, parents: Mapping[str, Domain], rows: Rows, generator: torch.Generator) -> Mechanism:
+    """Fit one shift for all levels where that is enough, and otherwise a function per level."""
+    count = len(domain.levels)
+    if count == 1:
+        return _fit_stepwise(domain, parents, rows, generator)[0]
+    if domain.kind == "categorical" and parents and count > 2:
+        return _fit_stepwise(domain, parents, rows, generator)[0]
+    draft = fit_cumulative(domain, parents, rows, generator)
+    if parents and 2 < count <= _MAX_LEVELS_FOR_STEPWISE_ORDINAL:
+        stepwise, score = _fit_stepwise(domain, parents, rows, generator)
+        if score > draft.score + 3:
+            return stepwise
+    return draft.leaf
+
+
+def fit_cumulative(
+    domain: Domain, parents: Mapping[str, Domain], rows: Rows, generator: torch.Generator
+) -> Draft[Cumulative]:
+    rows = rows.tallied()
+    tally = _tally(domain, rows)
+    # Half a row at each level keeps a level that these rows lack possible.
+    cuts = ((tally + 0.5).cumsum(0)[:-1] / (tally + 0.5).sum()).logit()
+    log_gaps = cuts.diff().log()
+    cutpoints = Cutpoints(log_gaps, torch.full_like(log_gaps, 0.02))
+    leaf = Cumulative(rows.inputs(parents), domain, Regressor.constant(-cuts[0]), cutpoints)
+    draft = Draft(leaf, rows, leaf.inputs(rows.parents)[0], Search(generator), 1.0).changed("frequencies")
+    if not parents:
+        return draft
+    for _ in range(2):
+        draft = draft.located(Basis(draft.location_problem(), sparse=False, curved=False).linear())
+    if tally.sum() - tally.max() < _MIN_EVENTS_FOR_CURVES:
+        return draft
+    # The quadratic is only good nearby, so the search is repeated while it moves far.
+    for _ in range(3):
+        previous, draft = draft, draft.or_better(draft.relocated(), margin=1)
+        if draft.score < previous.score + 10:
+            break
+    return draft
+
+
+def step_rows(domain: Domain, ranks: Tensor, rows: Rows, step: int) -> Rows:
+    """Return the rows that reach a step of a `Stepwise` mechanism, valued 1 where they stop there."""
+    rank = ranks[_codes(domain, rows)]
+    return Rows(rows.parents, (rank == step).to(rows.value.dtype), rows.weight)[rank >= step]
+
+
+def _fit_stepwise(
+    domain: Domain, parents: Mapping[str, Domain], rows: Rows, generator: torch.Generator
+) -> tuple[Stepwise, float]:
+    tally = _tally(domain, rows)
+    # Unordered levels go by frequency, which no renaming changes.
+    order = tally.argsort(descending=True, stable=True)
+    ranks = order.argsort() if domain.kind == "categorical" else order.sort().values
+    steps, score = [], 0.0
+    for step in range(len(tally) - 1):
+        reached = step_rows(domain, ranks, rows, step)
+        if not len(reached):
+            reached = Rows({}, rows.value.new_tensor(BINARY.levels))
+        draft = fit_cumulative(BINARY, {name: parents[name] for name in reached.parents}, reached, generator)
+        steps.append(draft.leaf)
+        score += draft.score
+    stepwise = Stepwise(list(parents), domain, ranks, steps)
+    stepwise.history.append(("levels", float(rows.counts @ stepwise(rows.parents).log_prob(rows.value)) / rows.total))
+    return stepwise, score
+
+
+def _codes(domain: Domain, rows: Rows) -> Tensor:
+    return torch.bucketize(rows.value.contiguous(), rows.value.new_tensor(domain.levels))
+
+
+def _tally(domain: Domain, rows: Rows) -> Tensor:
+    return _codes(domain, rows).bincount(rows.counts, minlength=len(domain.levels))

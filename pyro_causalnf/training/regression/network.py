@@ -1,0 +1,168 @@
+"""A network with one hidden layer, fitted by Levenberg-Marquardt with penalties set by the evidence."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from pyro_causalnf.mechanisms.regressor import Affine, Ridges
+from pyro_causalnf.training.regression.evidence import Groups, cholesky
+from pyro_causalnf.training.regression.problem import Fit, Problem
+
+__all__ = ["Network", "Sample"]
+
+# The curvature is summed in single precision.
+_JITTER = 2e-6
+_CURVATURE_ROWS = 2500
+
+
+@dataclass(frozen=True)
+class Sample:
+    """A problem in single precision, with a row of ones under its inputs, and the rows that stand for its curvature."""
+
+    inputs: Tensor
+    target: Tensor
+    weight: Tensor
+    curvature_inputs: Tensor
+    curvature_root_weight: Tensor
+    problem: Problem
+
+    @classmethod
+    def stages(cls, problem: Problem, generator: torch.Generator) -> list["Sample"]:
+        """Return the whole problem, preceded by a cheap part of it to start on if it is large."""
+        inputs = torch.cat([problem.inputs, torch.ones_like(problem.target)[None]]).float()
+        target, weight = problem.target.float(), problem.weight.float()
+        if len(target) <= 1.5 * _CURVATURE_ROWS:
+            return [cls(inputs, target, weight, inputs, weight.sqrt(), problem)]
+        # Outlying rows alone pin the function down where they lie, so none of them may be left out.
+        reach = inputs.square().amax(0).square() + inputs.square().amax(0).square().median()
+        start, _ = _draw_rows(reach, generator)
+        rows, inflation = _draw_rows(reach * weight, generator)
+        share = len(start) / len(target)
+        part = Problem(problem.inputs[:, start], problem.target[start], problem.weight[start], problem.num_rows * share, problem.known_variance)
+        first = inputs[:, start]
+        return [
+            cls(first, target[start], weight[start], first, weight[start].sqrt(), part),
+            cls(inputs, target, weight, inputs[:, rows], (weight[rows] * inflation).sqrt(), problem),
+        ]
+
+
+def _draw_rows(importance: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+    """Pick rows with chances that follow their importance. Returns them and the reciprocals of their chances."""
+    chance = importance
+    for _ in range(4):
+        chance = (chance * _CURVATURE_ROWS / chance.sum()).clamp(max=1)
+    rows = (torch.rand(len(chance), generator=generator).to(chance.device) < chance).nonzero()[:, 0]
+    return rows, 1 / chance[rows]
+
+
+class Network:
+    """SiLU units beside a linear term. Training may go on, on another problem with the same inputs.
+
+    The weights are one vector: each unit's input weights and offset, the output weights, the linear term.
+    """
+
+    def __init__(self, inputs: Tensor, width: int, generator: torch.Generator) -> None:
+        self.width, self.num_inputs = width, len(inputs)
+        size = self.num_inputs + 1
+        directions = torch.randn(width, self.num_inputs, generator=generator).to(inputs)
+        sharpness = 0.7 + 1.8 * torch.rand(width, 1, generator=generator).to(inputs)
+        directions *= sharpness / directions.norm(dim=1, keepdim=True)
+        anchors = inputs[:, torch.randint(inputs.shape[1], (width,), generator=generator)]
+        hidden = torch.cat([directions, -(directions * anchors.T).sum(1, keepdim=True)], 1)
+        self.weight = torch.cat([hidden.flatten(), inputs.new_zeros(width + size)])
+
+        # Groups: one per input, so that idle inputs fade; then offsets, output weights and the linear term.
+        index = list(range(size)) * width + [size] * width + [size + 1] * size
+        least = inputs.new_tensor([0.02] * size + [1e-2, 1e-2])
+        most = inputs.new_tensor([1e4] * self.num_inputs + [1.0, 1e6, 1e4])
+        self.groups = Groups(torch.tensor(index, device=inputs.device), least, most, torch.ones_like(least))
+        self.precisions = inputs.new_tensor([self.num_inputs / 3] * self.num_inputs + [0.3, 1.0, 1.0])
+        self.freedom = 0.0
+        self.damping = 1e-2
+        self.steps = 0
+
+    def train(self, sample: Sample, max_steps: int) -> None:
+        """Step until the penalised error stops falling by a statistically meaningful amount."""
+        problem = sample.problem
+        error, state = self._evaluate(self.weight, sample)
+        idle = 0
+        for _ in range(max_steps):
+            variance = problem.variance(error, self.freedom)
+            gradient, curvature = self._gradient(sample, *state) / variance, self._curvature(sample) / variance
+            self.steps += 1
+            if self.steps % 3 == 0 and self.steps > 3:
+                self._tune(curvature)
+            precision = self.precisions[self.groups.index]
+            gradient -= precision * self.weight
+            loss = error / variance + float(precision @ self.weight.square())
+            typical, gain = float(curvature.diagonal().mean()), 0.0
+            for _ in range(8):
+                root = cholesky(curvature, precision + self.damping * typical, _JITTER)
+                trial = self.weight + torch.cholesky_solve(gradient[:, None], root)[:, 0]
+                trial_error, trial_state = self._evaluate(trial, sample)
+                gain = loss - trial_error / variance - float(precision @ trial.square())
+                if gain > 0:
+                    self.weight, error, state = trial, trial_error, trial_state
+                    self.damping = max(self.damping / 3, 1e-9)
+                    break
+                self.damping = min(self.damping * 5, 1e2)
+            idle = 0 if gain > 0.5 else idle + 1
+            if idle >= 3 and self.steps > 9:
+                break
+        self._tune(self._curvature(sample) / problem.variance(error, self.freedom))
+
+    def fit(self, inputs: Tensor) -> Fit:
+        hidden, output, linear = self._split(self.weight)
+        size = self.num_inputs + 1
+        ridges = Ridges(output, self.precisions[size].expand_as(output), hidden[:, :-1].float(), hidden[:, -1].float())
+        affine = Affine(linear.roll(1), self.precisions[size + 1].expand_as(linear))
+        return Fit.of([affine, ridges], inputs, self.freedom)
+
+    def _split(self, weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        size = self.num_inputs + 1
+        hidden, output, linear = weight.split([self.width * size, self.width, size])
+        return hidden.view(self.width, size), output, linear
+
+    def _evaluate(self, weight: Tensor, sample: Sample) -> tuple[float, tuple[Tensor, Tensor, Tensor]]:
+        hidden, output, linear = self._split(weight.float())
+        units, gates = _activate(hidden, sample.inputs)
+        residual = sample.target - output @ units - linear @ sample.inputs
+        pull = residual * sample.weight
+        error = float((pull * residual).sum(dtype=torch.float64))
+        return (error if math.isfinite(error) else math.inf), (units, gates, pull)
+
+    def _gradient(self, sample: Sample, units: Tensor, gates: Tensor, pull: Tensor) -> Tensor:
+        output = self._split(self.weight.float())[1]
+        pulled = sample.inputs * pull
+        hidden = output[:, None] * (_slopes(units, gates) @ pulled.T)
+        return torch.cat([hidden.flatten(), units @ pull, pulled.sum(1)]).double()
+
+    def _curvature(self, sample: Sample) -> Tensor:
+        hidden, output, _ = self._split(self.weight.float())
+        units, gates = _activate(hidden, sample.curvature_inputs)
+        weighted = sample.curvature_inputs * sample.curvature_root_weight
+        by_hidden = (_slopes(units, gates) * output[:, None])[:, None] * weighted
+        jacobian = torch.cat([by_hidden.flatten(0, 1), units * sample.curvature_root_weight, weighted])
+        return (jacobian @ jacobian.T).double()
+
+    def _tune(self, curvature: Tensor) -> None:
+        precision = self.precisions[self.groups.index]
+        spread = torch.cholesky_inverse(cholesky(curvature, precision, _JITTER)).diagonal()
+        determined = (1 - precision * spread).clamp(min=0)
+        self.freedom = float(determined.sum())
+        # Small moves, because the weights are not yet at their optimum.
+        proposed = self.groups.update(self.weight, determined)[0]
+        self.precisions = proposed.clamp(self.precisions / 4, self.precisions * 4)
+
+
+def _activate(hidden: Tensor, inputs: Tensor) -> tuple[Tensor, Tensor]:
+    sums = hidden @ inputs
+    gates = sums.sigmoid()
+    return sums.mul_(gates), gates
+
+
+def _slopes(units: Tensor, gates: Tensor) -> Tensor:
+    """The derivative of SiLU: gate + unit (1 - gate)."""
+    return torch.addcmul(gates + units, units, gates, value=-1)
