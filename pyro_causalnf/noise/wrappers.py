@@ -1,0 +1,82 @@
+"""Noise for distributions built on another: it is the inner one's noise."""
+
+from typing import Any
+
+import torch
+from pyro.contrib.zuko import ZukoToPyro
+from pyro.distributions import Delta, MaskedDistribution
+from pyro.distributions.torch_distribution import ExpandedDistribution
+from torch import Tensor
+from torch.distributions import Distribution, Independent, Transform, TransformedDistribution
+
+from pyro_causalnf.noise.protocol import from_noise, sample_noise, to_noise
+
+__all__ = ["unwrapped"]
+
+
+def unwrapped(distribution: Any) -> Distribution:
+    """Strip the wrappers that change neither the values nor the event shape."""
+    while isinstance(distribution, MaskedDistribution | ExpandedDistribution):
+        distribution = distribution.base_dist
+    if not isinstance(distribution, ZukoToPyro):
+        return distribution
+    inner: Any = distribution.dist
+    # A zuko flow holds its transform from values to noise. Importing zuko for its class would change global settings.
+    is_flow = hasattr(inner, "transform") and hasattr(inner, "base")
+    return TransformedDistribution(inner.base, inner.transform.inv, validate_args=False) if is_flow else inner
+
+
+def _spread(distribution: Distribution, value: Tensor) -> Tensor:
+    return value.expand(torch.broadcast_shapes(value.shape, distribution.batch_shape + distribution.event_shape))
+
+
+for _wrapper in (MaskedDistribution, ExpandedDistribution, ZukoToPyro):
+    sample_noise.register(_wrapper, lambda outer, shape: sample_noise(unwrapped(outer), shape))
+    from_noise.register(_wrapper, lambda outer, noise: from_noise(unwrapped(outer), noise))
+    to_noise.register(_wrapper, lambda outer, value: to_noise(unwrapped(outer), _spread(outer, value)))
+
+
+@sample_noise.register
+def _(distribution: Independent, shape: torch.Size) -> Tensor:
+    reinterpreted = distribution.event_shape[: distribution.reinterpreted_batch_ndims]
+    return sample_noise(distribution.base_dist, torch.Size((*shape, *reinterpreted)))
+
+
+from_noise.register(Independent, lambda outer, noise: from_noise(outer.base_dist, noise))
+to_noise.register(Independent, lambda outer, value: to_noise(outer.base_dist, value))
+
+
+def _bijections(distribution: TransformedDistribution) -> list[Transform]:
+    for transform in distribution.transforms:
+        if not transform.bijective:
+            raise TypeError(
+                f"Noise cannot be recovered through {type(transform).__name__}, which is not bijective. Write a "
+                "distribution class for the site and register it with cnf.noise.sample_noise, from_noise and to_noise."
+            )
+    return distribution.transforms
+
+
+@sample_noise.register
+def _(distribution: TransformedDistribution, shape: torch.Size) -> Tensor:
+    return sample_noise(distribution.base_dist, shape)
+
+
+@from_noise.register
+def _(distribution: TransformedDistribution, noise: Tensor) -> Tensor:
+    value = from_noise(distribution.base_dist, noise)
+    for transform in _bijections(distribution):
+        value = transform(value)
+    return value
+
+
+@to_noise.register
+def _(distribution: TransformedDistribution, value: Tensor) -> Tensor:
+    for transform in reversed(_bijections(distribution)):
+        value = transform.inv(value)
+    return to_noise(distribution.base_dist, value)
+
+
+# A deterministic site ignores its noise.
+sample_noise.register(Delta, lambda delta, shape: delta.v.new_zeros(shape))
+from_noise.register(Delta, lambda delta, noise: delta.v)
+to_noise.register(Delta, lambda delta, value: delta.v.new_zeros(value.shape[: value.dim() - delta.event_dim]))

@@ -1,0 +1,81 @@
+"""A structural causal model as a Pyro model."""
+
+import copy
+from collections.abc import Mapping
+from typing import Self
+
+import pyro
+from torch import Tensor, nn
+
+from pyro_causalnf.graph import CausalGraph, GraphLike, as_graph
+from pyro_causalnf.handlers.interventions import as_tensor
+from pyro_causalnf.handlers.targets import intervened_names
+from pyro_causalnf.mechanisms import Domain, Mechanism
+from pyro_causalnf.scm.sweeps import MechanismGraph
+from pyro_causalnf.scm.written import Equation, WrittenMechanism
+
+__all__ = ["StructuralModel"]
+
+
+class StructuralModel(MechanismGraph):
+    """A Pyro model with one sample site per node of a causal graph.
+
+    Calling it returns a dict of name -> tensor; batch it with `pyro.plate`. Its weights are constants to Pyro's
+    inference unless the model calls `register_weights`.
+
+    Args:
+        graph: A DAG whose nodes are strings.
+        mechanisms: For each node a `Mechanism`, or a function from a dict of its parents' values to a distribution.
+        frozen: Switch off the gradients of the mechanisms' weights.
+
+    >>> from pyro.distributions import Normal
+    >>> equations = {"x": lambda _: Normal(0.0, 1.0), "y": lambda parents: Normal(2 * parents["x"], 1.0)}
+    >>> scm = StructuralModel([("x", "y")], equations)
+    >>> with pyro.plate("rows", 5):
+    ...     scm()["y"].shape
+    torch.Size([5])
+    """
+
+    def __init__(self, graph: GraphLike, mechanisms: Mapping[str, Mechanism | Equation], frozen: bool = True) -> None:
+        graph = as_graph(graph)
+        super().__init__(graph, {node: _as_mechanism(graph, node, given) for node, given in mechanisms.items()})
+        if frozen:
+            self.requires_grad_(False)
+
+    def forward(self) -> dict[str, Tensor]:
+        if targets := [name for name in intervened_names() if name in self._index]:
+            self.graph.check_intervention(targets)
+        values: dict[str, Tensor] = {}
+        for node, mechanism in zip(self.nodes, self.mechanisms, strict=True):
+            value = pyro.sample(node, mechanism(values))
+            values[node] = value if isinstance(value, Tensor) else as_tensor(node, value, self.device)
+        return values
+
+    def replace(self, name: str, mechanism: Mechanism | Equation, domain: Domain | None = None) -> Self:
+        """Return a model with another mechanism at one node. It shares the rest with this one, which is unchanged.
+
+        Args:
+            name: The node.
+            mechanism: A `Mechanism`, or a function from a dict of the node's parents' values to a distribution.
+            domain: The values that the function's distribution can take. The default is the old mechanism's.
+        """
+        new = _as_mechanism(self.graph, name, mechanism, domain or self.mechanism(name).domain)
+        self._check_parents(name, new)
+        model = copy.copy(self)
+        model._modules = dict(self._modules)
+        model.mechanisms = nn.ModuleList(new if node == name else self.mechanism(node) for node in self.nodes)
+        return model
+
+    def register_weights(self) -> None:
+        """Make the weights trainable Pyro parameters. Call it inside a model, where you would call `pyro.module`."""
+        for name, weight in self.named_parameters():
+            # Under a name that is already in the parameter store, a second model would silently never train.
+            pyro.param(f"{name}@{id(weight):x}", weight.requires_grad_())
+
+
+def _as_mechanism(
+    graph: CausalGraph, node: str, given: Mechanism | Equation, domain: Domain | None = None
+) -> Mechanism:
+    if isinstance(given, Mechanism):
+        return given
+    return WrittenMechanism([str(parent) for parent in graph.parents(node)], given, domain)

@@ -1,0 +1,224 @@
+"""Causal queries as single passes over a graph's mechanisms: plain tensors, no effect handlers."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import reduce
+from itertools import chain
+from typing import cast
+
+import torch
+from torch import Tensor, nn
+from torch.distributions import Distribution
+
+from pyro_causalnf.errors import listing, unknown
+from pyro_causalnf.graph import GraphLike, as_graph
+from pyro_causalnf.handlers.interventions import Intervention, as_tensor, broadcast, intervened_value, is_function
+from pyro_causalnf.mechanisms import Mechanism
+from pyro_causalnf.noise import from_noise, keep_where, sample_noise, to_noise
+
+__all__ = ["MechanismGraph"]
+
+Values = Mapping[str, Tensor]
+Do = Mapping[str, Intervention]
+
+
+class MechanismGraph(nn.Module):
+    """A DAG with a mechanism at each node, and the sweeps over it.
+
+    Sweeps take and return dicts of tensors whose shapes broadcast. Rows lie on the last axis, so an intervention of
+    shape `(scenarios, 1)` gives results of shape `(scenarios, rows)` that share their noise. Results may be views of
+    the inputs: copy before writing to them. Sweeps check names and levels. Whether the graph identifies a query is
+    the caller's question (`graph.check_intervention`).
+    """
+
+    def __init__(self, graph: GraphLike, mechanisms: Mapping[str, Mechanism]) -> None:
+        super().__init__()
+        self.graph = as_graph(graph)
+        if strays := [node for node in self.graph.nodes if not isinstance(node, str)]:
+            raise TypeError(f"Nodes name Pyro sites, so {listing(strays)} must be strings. Use graph.relabel(str).")
+        self.nodes = cast(tuple[str, ...], self.graph.nodes)
+        # A list, because a ModuleDict refuses names with dots.
+        self._index = {node: index for index, node in enumerate(self.nodes)}
+        self._known(mechanisms)
+        if missing := [node for node in self.nodes if node not in mechanisms]:
+            raise ValueError(f"Every node needs a mechanism, but there is none for {listing(missing)}.")
+        for node, mechanism in mechanisms.items():
+            self._check_parents(node, mechanism)
+        self.mechanisms = nn.ModuleList(mechanisms[node] for node in self.nodes)
+
+    @property
+    def device(self) -> torch.device:
+        """Where the weights are."""
+        return next((tensor.device for tensor in chain(self.parameters(), self.buffers())), torch.device("cpu"))
+
+    def mechanism(self, name: str) -> Mechanism:
+        """Return a node's mechanism: a module that maps a dict of its parents' values to its distribution."""
+        if name not in self._index:
+            raise KeyError(unknown("node", name, self.nodes))
+        # Indexing a ModuleList by position costs more than a small mechanism's arithmetic.
+        return cast(Mechanism, getattr(self.mechanisms, str(self._index[name])))
+
+    def simulate(
+        self,
+        shape: int | Sequence[int] = (),
+        do: Do | None = None,
+        *,
+        noise: Values | None = None,
+        outputs: Iterable[str] | None = None,
+    ) -> dict[str, Tensor]:
+        """Sample the nodes under an intervention.
+
+        Args:
+            shape: The number of rows, or a batch shape.
+            do: Interventions by node. An intervened node still draws its noise, so two calls from the same random
+                state share all other noise (unless an intervention is itself random).
+            noise: Noise to use for some or all nodes, instead of drawing it.
+            outputs: Compute and return only these nodes. The default is all.
+        """
+        do, noise = do or {}, noise or {}
+        self._known([*do, *noise])
+        size = torch.Size([shape] if isinstance(shape, int) else shape)
+        wanted = self.nodes if outputs is None else self._known(outputs)
+        values: dict[str, Tensor] = {}
+        for node in self._upstream(wanted, cut=()):
+            mechanism = self.mechanism(node)
+            cut = node in do and not is_function(do[node])
+            # A node cut from its parents needs its distribution only for the law of its noise, so one row will do.
+            law = mechanism({name: _first_row(values[name]) for name in mechanism.parents} if cut else values)
+            drawn = noise[node] if node in noise else sample_noise(law, size)
+            natural = _stand_in(law, drawn, size) if cut else from_noise(law, drawn)
+            values[node] = self._intervene(node, do[node], natural) if node in do else natural
+        return _aligned(values, wanted, size)
+
+    def infer_noise(self, values: Values, nodes: Iterable[str] | None = None) -> dict[str, Tensor]:
+        """Abduct the noise of `nodes` (default: all) from the values of them and their parents.
+
+        The noise of a discrete value is drawn from its posterior.
+        """
+        return {node: self._abduct(node, values) for node in (self.nodes if nodes is None else self._known(nodes))}
+
+    def affected(self, do: Do, outputs: Iterable[str] | None = None) -> tuple[str, ...]:
+        """Return the nodes that `propagate` recomputes from their noise, in topological order."""
+        return tuple(node for node in self._changing(do, outputs) if node not in do or is_function(do[node]))
+
+    def propagate(
+        self, values: Values, do: Do, *, noise: Values | None = None, outputs: Iterable[str] | None = None
+    ) -> dict[str, Tensor]:
+        """Compute counterfactuals: what `values` would have been under an intervention.
+
+        Only descendants of the intervened nodes are evaluated, and a row whose parents did not change keeps its
+        factual value exactly.
+
+        Args:
+            values: The factual rows.
+            do: Interventions by node.
+            noise: Noise already abducted from `values`. To share it between calls, pass
+                `infer_noise(values, affected(do, outputs))`. What is missing is abducted here.
+            outputs: Compute and return only these nodes. The default is all.
+        """
+        noise = noise or {}
+        wanted = self.nodes if outputs is None else self._known(outputs)
+        world, moved = dict(values), {}
+        for node in self._changing(do, wanted):
+            mechanism = self.mechanism(node)
+            value = factual = self._read(values, node)
+            causes = [moved[parent] for parent in mechanism.parents if parent in moved]
+            if causes and (node not in do or is_function(do[node])):
+                drawn = noise[node] if node in noise else self._abduct(node, values)
+                value = keep_where(~reduce(torch.logical_or, causes), factual, from_noise(mechanism(world), drawn))
+            if node in do:
+                value = self._intervene(node, do[node], value if value.is_floating_point() else value.double())
+            world[node], moved[node] = value, value != factual
+        return _aligned({node: self._read(world, node) for node in chain(wanted, moved)}, wanted, _shape(values))
+
+    def log_probs(self, values: Values, do: Do | None = None) -> dict[str, Tensor]:
+        """Return each node's log-density given its parents. Their sum is the joint's.
+
+        Under `do` this is the truncated factorisation. A node set to a value takes that value, whatever `values`
+        holds, and has no term. A node set to a distribution is scored by it.
+        """
+        do = do or {}
+        world = dict(values)
+        for node in self._known(do):
+            if is_function(do[node]):
+                raise ValueError(f"Cannot score the function given for {node!r}. Set it to a value or a distribution.")
+            if not isinstance(do[node], Distribution):
+                like = torch.zeros((), dtype=torch.float64, device=self.device).expand(_shape(values))
+                world[node] = self._intervene(node, do[node], like)
+        terms = {}
+        for node in self.nodes:
+            value = self._read(world, node)
+            law = do[node] if node in do else self.mechanism(node)(world)
+            if isinstance(law, Distribution):
+                terms[node] = law.log_prob(value)
+        return terms
+
+    def _abduct(self, node: str, values: Values) -> Tensor:
+        mechanism = self.mechanism(node)
+        law = mechanism({parent: self._read(values, parent) for parent in mechanism.parents})
+        return to_noise(law, self._read(values, node))
+
+    def _intervene(self, node: str, intervention: Intervention, natural: Tensor) -> Tensor:
+        # Bounds are only inferred from data, and so is being constant; levels are not.
+        levels = self.mechanism(node).domain.levels
+        choices = as_tensor(node, levels, natural.device) if len(levels) > 1 else None
+        return intervened_value(node, intervention, natural, choices)
+
+    def _changing(self, do: Do, outputs: Iterable[str] | None) -> list[str]:
+        """List the intervened nodes and their descendants, as far as they bear on the outputs."""
+        self._known(do)
+        cut = {node for node in do if not is_function(do[node])}
+        changing: dict[str, None] = {}
+        for node in self._upstream(self.nodes if outputs is None else self._known(outputs), cut):
+            if node in do or any(parent in changing for parent in self.mechanism(node).parents):
+                changing[node] = None
+        return list(changing)
+
+    def _upstream(self, outputs: Iterable[str], cut: Iterable[str]) -> Sequence[str]:
+        """List the outputs and their ancestors, not looking past the nodes in `cut`."""
+        needed, cut = set(outputs), set(cut)
+        if len(needed) == len(self.nodes):
+            return self.nodes
+        for node in reversed(self.nodes):
+            if node in needed and node not in cut:
+                needed.update(self.mechanism(node).parents)
+        return [node for node in self.nodes if node in needed]
+
+    def _known(self, names: Iterable[str]) -> tuple[str, ...]:
+        names = (names,) if isinstance(names, str) else tuple(names)
+        for name in names:
+            if name not in self._index:
+                raise KeyError(unknown("node", name, self.nodes))
+        return names
+
+    def _check_parents(self, node: str, mechanism: Mechanism) -> None:
+        if strays := set(mechanism.parents).difference(self.graph.parents(node)):
+            raise ValueError(
+                f"The mechanism of {node!r} reads {listing(sorted(strays))}, not its parents in the graph."
+            )
+
+    @staticmethod
+    def _read(values: Values, node: str) -> Tensor:
+        if node not in values:
+            raise KeyError(f"This query needs values for node {node!r}, but got only {listing(values)}.")
+        return as_tensor(node, values[node])
+
+
+def _first_row(value: Tensor) -> Tensor:
+    return value[(slice(1),) * value.dim()]
+
+
+def _stand_in(law: Distribution, noise: Tensor, size: torch.Size) -> Tensor:
+    """Make zeros with the shape and dtype of the law's values, at the cost of one row."""
+    return from_noise(law, noise[(slice(1),) * min(len(size), noise.dim())]).new_zeros(()).expand(size)
+
+
+def _shape(values: Values) -> torch.Size:
+    shape = torch.Size()
+    for node, value in values.items():
+        shape = broadcast(node, getattr(value, "shape", ()), shape)
+    return shape
+
+
+def _aligned(values: Values, wanted: Iterable[str], rows: torch.Size) -> dict[str, Tensor]:
+    shape = broadcast("do", _shape(values), rows)
+    return {node: values[node] if values[node].shape == shape else values[node].expand(shape) for node in wanted}

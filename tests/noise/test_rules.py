@@ -1,0 +1,112 @@
+import pyro.distributions as dist
+import pytest
+import torch
+from scipy import stats
+from torch.distributions import AffineTransform, ExpTransform
+
+from pyro_causalnf import noise
+from pyro_causalnf.noise import from_noise, sample_noise, to_noise
+
+
+def double(*numbers):
+    return torch.tensor(numbers, dtype=torch.float64).squeeze(0)
+
+
+CONTINUOUS = {
+    "normal": (dist.Normal(double(1), 2), stats.norm(1, 2)),
+    "laplace": (dist.Laplace(double(1), 2), stats.laplace(1, 2)),
+    "cauchy": (dist.Cauchy(double(1), 2), stats.cauchy(1, 2)),
+    "gumbel": (dist.Gumbel(double(1), 2), stats.gumbel_r(1, 2)),
+    "logistic": (dist.Logistic(double(1), 2), stats.logistic(1, 2)),
+    "uniform": (dist.Uniform(double(1), 3), stats.uniform(1, 2)),
+    "exponential": (dist.Exponential(double(2)), stats.expon(0, 0.5)),
+    "half-normal": (dist.HalfNormal(double(2)), stats.halfnorm(0, 2)),
+    "half-cauchy": (dist.HalfCauchy(double(2)), stats.halfcauchy(0, 2)),
+    "log-normal": (dist.LogNormal(double(0), 0.5), stats.lognorm(0.5)),
+    "weibull": (dist.Weibull(double(2), 3), stats.weibull_min(3, 0, 2)),
+    "gamma": (dist.Gamma(double(0.7), 2), stats.gamma(0.7, 0, 0.5)),
+    "beta": (dist.Beta(double(2), 0.8), stats.beta(2, 0.8)),
+    "student": (dist.StudentT(double(3), 1, 2), stats.t(3, 1, 2)),
+    "masked": (dist.Gamma(double(2), 1).mask(False), stats.gamma(2)),
+    "transformed": (
+        dist.TransformedDistribution(dist.Normal(double(0), 0.5), [ExpTransform(), AffineTransform(1, 2)]),
+        stats.lognorm(0.5, 1, 2),
+    ),
+}
+DISCRETE = {
+    "bernoulli": dist.Bernoulli(0.3),
+    "poisson": dist.Poisson(3.5),
+    "large poisson": dist.Poisson(1e5),
+    "categorical": dist.Categorical(torch.tensor([0.2, 0.0, 0.5, 0.3])),
+}
+
+
+@pytest.mark.parametrize("name", CONTINUOUS)
+def test_continuous_noise_has_the_right_law_and_round_trips(name):
+    law, truth = CONTINUOUS[name]
+    drawn = sample_noise(law, torch.Size([2000]))
+    value = from_noise(law, drawn)
+    assert stats.kstest(value, truth.cdf).pvalue > 1e-3
+    torch.testing.assert_close(to_noise(law, value), drawn, atol=1e-7, rtol=1e-7)
+
+
+@pytest.mark.parametrize("name", DISCRETE)
+def test_discrete_abduction_reproduces_the_value_and_averages_to_the_prior(name):
+    law = DISCRETE[name].expand([4000])
+    prior = sample_noise(law, law.batch_shape)
+    value = law.sample()
+    assert stats.ks_2samp(from_noise(law, prior), value).pvalue > 1e-3
+    posterior = to_noise(law, value)
+    assert torch.equal(from_noise(law, posterior), value)
+    assert (stats.ks_2samp(posterior.reshape(4000, -1), prior.reshape(4000, -1)).pvalue > 1e-3).all()
+
+
+@pytest.mark.parametrize(
+    ("law", "value"),
+    [
+        (dist.Normal(0.0, 1.0), [-30.0, 7.0, 30.0]),
+        (dist.Gamma(2.0, 1.0), [1e-20, 60.0, 600.0]),
+        (dist.Beta(3.0, 30.0), [1e-20, 0.99]),
+        (dist.StudentT(4.0, 0.0, 1.0), [-1e12, 1e-3, 1e12]),
+        (dist.Poisson(2.0), [0.0, 40.0, 150.0]),
+        (dist.Poisson(500.0), [0.0, 1.0, 1200.0]),
+        (dist.Bernoulli(logits=torch.tensor([-60.0, 60.0])), [1.0, 0.0]),
+        (dist.Bernoulli(torch.tensor([0.0, 1.0])), [1.0, 0.0]),
+        (dist.Categorical(logits=torch.tensor([0.0, -200.0])), [1, 0]),
+    ],
+)
+def test_far_tails_round_trip_in_single_precision(law, value):
+    value = torch.tensor(value)
+    torch.testing.assert_close(from_noise(law, to_noise(law, value)), value, atol=0, rtol=1e-4)
+
+
+def test_impossible_values_are_never_drawn():
+    assert from_noise(dist.Bernoulli(torch.tensor([0.0, 1.0])), double(9, -9)).tolist() == [0, 1]
+    assert from_noise(dist.Categorical(torch.tensor([1.0, 0.0])), double(0, 30)) == 0
+
+
+def test_vector_noise_round_trips():
+    scale = torch.tensor([[1.0, 0.0], [2.0, 3.0]])
+    for law in (dist.MultivariateNormal(torch.ones(2), scale_tril=scale), dist.Laplace(scale[1], 2).to_event(1)):
+        drawn = sample_noise(law, torch.Size([5]))
+        assert drawn.shape == (5, 2)
+        torch.testing.assert_close(to_noise(law, from_noise(law, drawn)), drawn)
+
+
+@pytest.mark.parametrize("family", [dist.Gamma, dist.Beta, dist.StudentT])
+def test_gradients_reach_shape_parameters_and_noise(family):
+    inputs = [double(number).requires_grad_() for number in (2.5, 1.5, 0.4)]
+    for rule in (from_noise, to_noise):
+        assert torch.autograd.gradcheck(lambda a, b, x, rule=rule: rule(family(a, b), x), inputs, eps=1e-4, atol=1e-5)
+
+
+def test_other_distributions_say_how_to_register_them():
+    class Angle(dist.VonMises):
+        pass
+
+    with pytest.raises(TypeError, match=r"register\(Angle\)"):
+        to_noise(Angle(0.0, 1.0), torch.zeros(()))
+    with pytest.raises(TypeError, match="not bijective"):
+        to_noise(dist.FoldedDistribution(dist.Normal(1.0, 1.0)), torch.ones(()))
+    noise.to_noise.register(Angle, lambda law, value: value - law.loc)
+    assert to_noise(Angle(1.0, 1.0), torch.zeros(())) == -1
