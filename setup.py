@@ -29,6 +29,7 @@ setup(
     python_requires=">=3.11",
     install_requires=[
         "arviz>=0.23",
+        "lark>=1.2",
         "matplotlib>=3.8",
         "narwhals>=2",
         "networkx>=3.3",

@@ -41,17 +41,17 @@ class Condensation:
 
 def condense(declared: Declaration, preferred: Sequence[Node] = ()) -> Condensation:
     """Order the observed nodes, and give each the earlier nodes that it may depend on."""
-    causes = declared.possible_causes()
-    clusters = nx.condensation(causes)
+    clusters = nx.condensation(declared.possible_causes())
     cluster_of = clusters.graph["mapping"]
     members = _grouped(declared.nodes, cluster_of)
     unordered = tuple(group for group in members.values() if len(group) > 1)
-    dag = _latent_dag(declared, causes, unordered, cluster_of)
+    dag = _latent_dag(declared, unordered, cluster_of)
 
     observed = set(declared.nodes) - set(declared.unobserved)
     priority = _priorities(declared, dag, observed, preferred)
-    by_priority = nx.lexicographical_topological_sort(clusters, key=lambda c: min(map(priority.get, members[c])))
     seen = {c: sorted(observed.intersection(group), key=priority.__getitem__) for c, group in members.items()}
+    # Wholly unobserved clusters go first, so that they hold nothing up.
+    by_priority = nx.lexicographical_topological_sort(clusters, key=lambda c: priority[seen[c][0]] if seen[c] else ())
     position = {node: index for index, node in enumerate(chain.from_iterable(seen[c] for c in by_priority))}
 
     pillows, districts = _markov_pillows(dag, position)
@@ -78,9 +78,7 @@ def _grouped(nodes: Iterable[Node], group_of: dict[Node, Node] | UnionFind) -> d
     return {key: tuple(group) for key, group in groups.items()}
 
 
-def _latent_dag(
-    declared: Declaration, causes: nx.DiGraph, unordered: Sequence[Sequence[Node]], cluster_of: dict[Node, int]
-) -> nx.DiGraph:
+def _latent_dag(declared: Declaration, unordered: Sequence[Sequence[Node]], cluster_of: dict[Node, int]) -> nx.DiGraph:
     dag = nx.DiGraph()
     dag.add_nodes_from(declared.nodes)
     # Whatever enters one member of a block may reach them all, so it is routed through the block's hidden cause.
@@ -92,8 +90,8 @@ def _latent_dag(
     for index, pair in enumerate(declared.bidirected):
         dag.add_edges_from((Hidden("bidirected", index), entry.get(node, node)) for node in pair)
     # Selecting rows leaves the mechanisms alone, but makes the noises of the selector's ancestors dependent.
-    selecting = reachable(causes.reverse(copy=False), declared.selected)
-    dag.add_edges_from((Hidden("selection"), entry.get(node, node)) for node in declared.nodes if node in selecting)
+    selecting = reachable(dag.reverse(copy=False), declared.selected)
+    dag.add_edges_from([(Hidden("selection"), node) for node in dag if node in selecting])
     return dag
 
 
@@ -109,8 +107,6 @@ def _priorities(
     wish = {node: index for index, node in enumerate(preferred)}
 
     def rank(node: Node, by_name: int) -> tuple[int, int]:
-        if node not in observed:
-            return 0, by_name
         if node in wish:
             return 1, wish[node]
         hidden_causes = sum(parent not in observed for parent in dag.pred[node])
@@ -120,7 +116,7 @@ def _priorities(
             return (2 if hidden_causes == 1 else 5), by_name
         return 3, by_name
 
-    return {node: rank(node, index) for index, node in enumerate(declared.nodes)}
+    return {node: rank(node, index) for index, node in enumerate(declared.nodes) if node in observed}
 
 
 def _markov_pillows(dag: nx.DiGraph, order: dict[Node, int]) -> tuple[dict[Node, set[Node]], UnionFind]:
