@@ -1,1 +1,7 @@
 """Causal normalizing flows for Pyro."""
+
+from pyro_causalnf.errors import CausalWarning
+from pyro_causalnf.mechanisms import Domain
+from pyro_causalnf.model import FlowSCM, fit, load
+
+__all__ = ["CausalWarning", "Domain", "FlowSCM", "fit", "load"]

@@ -1,0 +1,98 @@
+"""The model that users hold, and the two ways to get one."""
+
+import operator
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from pyro_causalnf.graph import GraphLike, as_graph
+from pyro_causalnf.handlers.interventions import named
+from pyro_causalnf.tables import Table, TableModel, queries, storage
+from pyro_causalnf.tables.columns import Kind
+from pyro_causalnf.tables.fitting import TableFit
+from pyro_causalnf.tables.streams import is_stream
+from pyro_causalnf.training.checkpoint import Checkpoint
+from pyro_causalnf.training.cluster import Cluster
+
+__all__ = ["FlowSCM", "fit", "load"]
+
+
+class FlowSCM(TableModel):
+    """A structural causal model learnt from a table. Get one from `fit` or `load`.
+
+    Its methods take and return tables. Calling it runs it as a Pyro model, with one sample site per node.
+    """
+
+    sample = queries.sample
+    counterfactual = queries.counterfactual
+    impute = queries.impute
+    log_prob = queries.log_prob
+    abduct = queries.abduct
+    save = storage.save
+
+
+def fit(
+    data: Table,
+    graph: GraphLike,
+    *,
+    kinds: Mapping[Any, Kind] | None = None,
+    weights: Any = None,
+    intervened: Any = None,
+    dequantize: bool = False,
+    seed: int | None = 0,
+    progress: bool = True,
+    device: torch.device | str = "cpu",
+    checkpoint: str | os.PathLike[str] | None = None,
+    distributed: bool = False,
+) -> FlowSCM:
+    """Learn a mechanism for each node of a causal graph, by maximum likelihood.
+
+    Args:
+        data: A pandas or Polars DataFrame with a column per node. Other columns are ignored, and missing cells are
+            integrated out. For data that outgrow memory: the path of a Parquet file or folder, or a function that
+            returns an iterable of DataFrames.
+        graph: A list of `(cause, effect)` pairs, a networkx DiGraph or a `CausalGraph`.
+        kinds: Overrides what is inferred for some columns: `"continuous"`, `"integer"`, `"binary"`, `"ordinal"`,
+            `"categorical"`, a list of ordered levels, or a `Domain` with bounds and atoms.
+        weights: Sampling weights, as a column's name or one per row.
+        intervened: For rows from experiments, the node that was set in each row (None for none), as a column's name
+            or one per row. Or a dict from nodes to such masks, if a row can have several.
+        dequantize: Add uniform noise to discrete columns and fit them as continuous, as the paper does.
+        seed: The same seed gives the same model. With None, one is drawn from torch's global generator.
+        progress: Show progress bars.
+        device: Where to fit the model and run its queries.
+        checkpoint: A folder for finished steps. The same call resumes from it after an interruption.
+        distributed: Fit together with the other processes of the `torch.distributed` group. Each passes its own
+            rows, or all pass the same Parquet path.
+
+    >>> import numpy as np, pandas as pd
+    >>> x, noise = np.random.default_rng(0).normal(size=(2, 500))
+    >>> scm = fit(pd.DataFrame({"x": x, "y": 2 * x + noise}), [("x", "y")], progress=False)
+    >>> scm.counterfactual(pd.DataFrame({"x": [0.0], "y": [1.0]}), do={"x": 1.0}).round()
+         x    y
+    0  1.0  3.0
+    """
+    cluster = Cluster(distributed)
+    job = TableFit(
+        graph=as_graph(graph).relabel(str),
+        kinds=named({} if kinds is None else kinds, "kinds"),
+        weights=weights,
+        intervened=intervened,
+        dequantize=dequantize,
+        seed=cluster.from_first(lambda: int(torch.randint(2**31, ())) if seed is None else operator.index(seed)),
+        progress=progress and cluster.rank == 0,
+        device=torch.device(device),
+        checkpoint=Checkpoint(checkpoint),
+    )
+    return FlowSCM(*(job.on_stream(data, cluster) if is_stream(data) or distributed else job.on_table(data)))
+
+
+def load(path: str | os.PathLike[str], *, device: torch.device | str = "cpu") -> FlowSCM:
+    """Read a model that `FlowSCM.save` wrote. Nothing in the file is executed.
+
+    Raises:
+        ValueError: The file is truncated, damaged, of another kind, or from a newer release.
+    """
+    return FlowSCM(*storage.read_parts(path)).to(device)

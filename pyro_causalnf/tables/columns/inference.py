@@ -1,0 +1,140 @@
+"""Decide what kind of column a Series is, or check it against the kind that the user names."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+from pandas.api.types import infer_dtype, is_numeric_dtype
+
+from pyro_causalnf.errors import listing, unknown
+from pyro_causalnf.mechanisms import Domain
+from pyro_causalnf.tables.columns.base import Column
+from pyro_causalnf.tables.columns.domains import numeric_kind, wide_domain
+from pyro_causalnf.tables.columns.labelled import LabelledColumn
+from pyro_causalnf.tables.columns.numeric import NumericColumn, is_whole, to_numbers
+from pyro_causalnf.tables.columns.screening import screen_identifier, screen_text
+
+__all__ = ["MAX_LEVELS", "Kind", "impossible", "infer_column"]
+
+Kind = str | Sequence[Hashable] | Domain
+"""A kind's name, the levels of an ordinal column in their order, or a numeric column's whole `Domain`."""
+
+MAX_LEVELS = 200
+_KINDS = ("continuous", "integer", "binary", "ordinal", "categorical")
+_NUMBERS = ("integer", "floating", "mixed-integer-float", "decimal")
+_TIMES = ("datetime64", "datetime", "date", "timedelta64", "timedelta", "time", "period")
+
+
+def infer_column(cells: pd.Series, kind: Kind | None = None) -> Column:
+    """Describe a column, which takes its label from the Series' name.
+
+    >>> infer_column(pd.Series([0, 1, 1, 0], name="treated")).kind
+    'binary'
+    """
+    label = cells.name
+    if isinstance(kind, str) and kind not in _KINDS:
+        raise ValueError(f"Column {label!r}: {unknown('kind', kind, _KINDS)}")
+    if not (kind is None or isinstance(kind, str | list | tuple | Domain)):
+        raise TypeError(f"The kind of {label!r} must be one of {listing(_KINDS)}, a list of levels or a Domain.")
+    if not cells.notna().any():
+        raise ValueError(f"Column {label!r} has no values. Leave it out of the graph, or declare it unobserved there.")
+    content = infer_dtype(cells, skipna=True)
+    if content in _TIMES or cells.dtype.kind in "mM":
+        raise TypeError(
+            f"Column {label!r} holds dates or times. Turn them into a number, such as the days since a start date, "
+            "or leave the column out of the graph."
+        )
+    if content == "complex":
+        raise TypeError(f"Column {label!r} holds complex numbers. Give their two parts a column each.")
+    holds_numbers = is_numeric_dtype(cells.dtype) or content in _NUMBERS
+    wants_numbers = kind in ("continuous", "integer") or isinstance(kind, Domain)
+    wants_labels = kind == "categorical" or isinstance(kind, list | tuple)
+    column = _numeric(cells, kind) if wants_numbers or (holds_numbers and not wants_labels) else _labelled(cells, kind)
+    if kind == "binary" and len(column.domain.levels) > 2:
+        raise ValueError(f"Column {label!r} cannot be binary: it holds {column.describe()}.")
+    return column
+
+
+def impossible(domain: Domain, values: np.ndarray) -> np.ndarray:
+    """Mark the values that lie outside a domain without levels. Missing ones are not marked."""
+    if domain.kind == "integer":
+        return (values < domain.lower) | (values > domain.upper) | (np.floor(values) < values)
+    outside = (values <= domain.lower) | (values >= domain.upper)
+    return outside & ~np.isin(values, domain.atoms) if domain.atoms else outside
+
+
+def _numeric(cells: pd.Series, kind: Kind | None) -> Column:
+    label, values = cells.name, to_numbers(cells, cells.name)
+    distinct, counts = np.unique(values[~np.isnan(values)], return_counts=True)
+    if not len(distinct):
+        raise ValueError(f"Column {label!r} holds only NaN. Leave it out of the graph.")
+    dtype = cells.dtype if is_numeric_dtype(cells.dtype) else np.dtype(object)
+    span = (float(distinct[0]), float(distinct[-1]))
+    if kind is None:
+        kind = numeric_kind(distinct, counts)
+        if kind == "integer" or dtype.kind in "iu":
+            screen_identifier(label, distinct, counts)
+    if isinstance(kind, Domain):
+        return NumericColumn(label, dtype, _checked(label, kind, distinct), span)
+    if kind in ("binary", "ordinal") or len(distinct) == 1:
+        _check_level_count(label, len(distinct))
+        domain = Domain("ordinal", levels=tuple(distinct.tolist()))
+        return NumericColumn(label, dtype, domain, span, tuple((counts / counts.sum()).tolist()))
+    if kind == "integer" and not is_whole(distinct):
+        raise ValueError(f"Column {label!r} cannot be integer: not all its values are whole numbers up to 2**53.")
+    domain = wide_domain("integer" if kind == "integer" else "continuous", distinct, counts)
+    return NumericColumn(label, dtype, domain, span)
+
+
+def _checked(label: Hashable, domain: Domain, distinct: np.ndarray) -> Domain:
+    if domain.kind not in ("continuous", "integer") or domain.levels:
+        raise ValueError(f"A Domain for {label!r} must be continuous or integer. Give levels as a list instead.")
+    if (outside := distinct[impossible(domain, distinct)]).size:
+        raise ValueError(
+            f"Column {label!r} holds {outside[0]}, which is outside {domain}. "
+            "Widen the bounds, or list a value that lies on a bound among the atoms."
+        )
+    return replace(domain, atoms=tuple(sorted(map(float, domain.atoms))))
+
+
+def _labelled(cells: pd.Series, kind: Kind | None) -> Column:
+    label, dtype = cells.name, cells.dtype
+    try:
+        positions, distinct = pd.factorize(cells)
+    except (TypeError, NotImplementedError):
+        raise TypeError(f"Column {label!r} holds lists or other nested values. Give each its own column.") from None
+    seen, counts = distinct.tolist(), np.bincount(positions[positions >= 0])
+    if kind is None and not isinstance(dtype, pd.CategoricalDtype):
+        screen_text(label, seen, counts)
+    _check_level_count(label, len(seen))
+    order = _order(label, seen, dtype, kind)
+    # Unordered levels are coded by first appearance, which renaming or reordering them leaves alone.
+    count_of = dict(zip(seen, (counts / counts.sum()).tolist(), strict=True))
+    labels = tuple(seen if order is None else [seen[seen.index(level)] for level in order if level in count_of])
+    domain = Domain("categorical" if order is None else "ordinal", levels=tuple(map(float, range(len(labels)))))
+    return LabelledColumn(label, dtype, domain, (0, len(labels) - 1), tuple(map(count_of.__getitem__, labels)), labels)
+
+
+def _order(label: Hashable, seen: list, dtype: object, kind: Kind | None) -> list | None:
+    """The levels from lowest to highest, or None if they have no order."""
+    if isinstance(kind, list | tuple):
+        if absent := [level for level in seen if level not in kind]:
+            raise ValueError(f"Column {label!r} holds {listing(absent)}, which its list of levels lacks.")
+        return list(dict.fromkeys(kind))
+    if isinstance(dtype, pd.CategoricalDtype):
+        ordered = len(seen) <= 2 or kind == "ordinal" or (dtype.ordered and kind != "categorical")
+        return dtype.categories.tolist() if ordered else None
+    if len(seen) <= 2:
+        return sorted(seen, key=lambda level: (str(type(level)), level))
+    if kind == "ordinal":
+        raise ValueError(f"Text has no order of its own. List the levels, lowest first: kinds={{{label!r}: {seen}}}.")
+    return None
+
+
+def _check_level_count(label: Hashable, count: int) -> None:
+    if count > MAX_LEVELS:
+        raise ValueError(
+            f"Column {label!r} has {count} levels, and the limit is {MAX_LEVELS}. "
+            "Group the rare ones, or leave the column out of the graph if it is an identifier."
+        )

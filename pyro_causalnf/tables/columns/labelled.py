@@ -1,0 +1,54 @@
+"""Columns of labels, whose cells are encoded as the codes 0, 1, ..."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from pyro_causalnf.errors import listing, unknown
+from pyro_causalnf.tables.columns.base import Column
+
+__all__ = ["LabelledColumn"]
+
+
+@dataclass(frozen=True)
+class LabelledColumn(Column):
+    """A column of strings or categories.
+
+    Attributes:
+        labels: What each code stands for.
+    """
+
+    labels: tuple[Hashable, ...] = ()
+
+    def encode(self, cells: pd.Series) -> np.ndarray:
+        positions, distinct = pd.factorize(cells)
+        try:
+            codes = [self._codes[label] for label in distinct.tolist()]
+        except KeyError as error:
+            raise ValueError(f"Column {self.label!r}: {unknown('level', error.args[0], self.labels)}") from None
+        return np.array([*codes, np.nan])[positions]  # a missing cell has position -1
+
+    def decode(self, values: np.ndarray, dtype: Any = None) -> Any:
+        labels = pd.array(list(self.labels), dtype=dtype) if self._holds_labels(dtype) else self._label_array
+        return labels.take(values.astype(np.intp))
+
+    def describe(self) -> str:
+        return listing(self.labels, limit=6)
+
+    @cached_property
+    def _codes(self) -> dict[Hashable, int]:
+        return {label: code for code, label in enumerate(self.labels)}
+
+    @cached_property
+    def _label_array(self) -> Any:
+        return pd.array(list(self.labels), dtype=self.dtype)
+
+    def _holds_labels(self, dtype: Any) -> bool:
+        if isinstance(dtype, pd.CategoricalDtype):
+            return set(self.labels) <= set(dtype.categories)
+        is_text = dtype is not None and dtype.type is str and all(isinstance(label, str) for label in self.labels)
+        return is_text or dtype == np.object_

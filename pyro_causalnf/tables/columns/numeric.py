@@ -1,0 +1,109 @@
+"""Columns of numbers and bools, whose cells stand for themselves."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from pandas.api.types import is_bool_dtype, is_numeric_dtype
+
+from pyro_causalnf.errors import listing
+from pyro_causalnf.tables.columns.base import Column
+
+__all__ = ["NumericColumn", "is_whole", "to_numbers"]
+
+MAX_MAGNITUDE = 1e100
+_LEVEL_TOLERANCE = 2e-7  # lets 0.1 name the level that float32 stored
+
+
+def is_whole(values: np.ndarray) -> bool:
+    """Whether all are whole numbers, small enough for float64 to tell them from their neighbours."""
+    return bool(((values == np.rint(values)) & (np.abs(values) <= 2**53)).all())
+
+
+def to_numbers(cells: pd.Series, label: object) -> np.ndarray:
+    """Copy cells into float64, with NaN where they are missing."""
+    if not is_numeric_dtype(cells.dtype):
+        cells = cells.astype(object)
+        if text := next(([cell] for cell in cells if isinstance(cell, str)), None):
+            raise ValueError(f"Column {label!r} takes numbers, but got the text {listing(text)}. Use pd.to_numeric.")
+    try:
+        values = cells.to_numpy(dtype=np.float64, na_value=np.nan, copy=True)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"Column {label!r} takes numbers: {error}") from None
+    if (huge := np.abs(values) > MAX_MAGNITUDE).any():
+        raise ValueError(
+            f"Column {label!r} holds {values[huge][0]}, but values must be finite and at most {MAX_MAGNITUDE} in size. "
+            "The likely cause is a division by zero or a log of zero. Set such cells to NaN to treat them as missing."
+        )
+    return values
+
+
+def _plain(value: float) -> float:
+    return int(value) if float(value).is_integer() and abs(value) < 1e15 else float(f"{value:.7g}")
+
+
+def _narrowed(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Cast to `dtype` if no value would overflow or be truncated, and otherwise to int64 or float64."""
+    with np.errstate(all="ignore"):
+        cast = values.astype(dtype, copy=False)
+    if dtype.kind == "f":
+        intact = cast is values or (np.isfinite(cast) & ((cast != 0) | (values == 0))).all()
+        return cast if intact else values
+    if (cast == values).all():
+        return cast
+    return values.astype(np.int64) if is_whole(values) else values
+
+
+@dataclass(frozen=True)
+class NumericColumn(Column):
+    """A column whose encoded values are its own, in the data's units."""
+
+    def encode(self, cells: pd.Series) -> np.ndarray:
+        values = to_numbers(cells, self.label)
+        return self._snapped(values) if self.domain.levels else values
+
+    def encode_setting(self, cells: pd.Series) -> np.ndarray:
+        # A constant has no range to hold a setting to. The query warns instead.
+        return to_numbers(cells, self.label) if self.kind == "constant" else self.encode(cells)
+
+    def decode(self, values: np.ndarray, dtype: Any = None) -> Any:
+        dtype = dtype if dtype is not None and is_numeric_dtype(dtype) else self.dtype
+        storage = getattr(dtype, "numpy_dtype", dtype)
+        if storage == np.object_:
+            return (values if self.domain.kind == "continuous" else _narrowed(values, np.dtype(int))).astype(object)
+        cast = _narrowed(values, storage)
+        if isinstance(dtype, np.dtype):
+            return cast
+        return pd.array(cast, dtype=dtype if cast.dtype == storage else None)
+
+    def readable(self, values: np.ndarray) -> pd.Series:
+        return pd.Series(values.astype(bool if is_bool_dtype(self.dtype) else np.float64), name=self.label)
+
+    def describe(self) -> str:
+        domain = self.domain
+        if domain.levels:
+            return listing(self._choices(), limit=6)
+        parts = [f"{self.span[0]:.4g} to {self.span[1]:.4g}"]
+        for bound, word in ((domain.lower, "at least"), (domain.upper, "at most")):
+            if math.isfinite(bound):
+                parts.append(f"{word} {_plain(bound)}")
+        if domain.atoms:
+            parts.append(f"mass at {listing(map(_plain, domain.atoms))}")
+        return "; ".join(parts)
+
+    def _choices(self) -> list[float]:
+        return list(map(bool if is_bool_dtype(self.dtype) else _plain, self.domain.levels))
+
+    def _snapped(self, values: np.ndarray) -> np.ndarray:
+        levels = np.array(self.domain.levels)
+        nearest = levels[np.searchsorted((levels[1:] + levels[:-1]) / 2, values)]
+        tolerance = np.where(nearest == np.rint(nearest), 0, _LEVEL_TOLERANCE * np.abs(nearest))
+        if (unseen := np.abs(values - nearest) > tolerance).any():
+            raise ValueError(
+                f"Column {self.label!r} is {self.kind} and cannot be {_plain(values[unseen][0])}. Valid choices: "
+                f"{listing(self._choices())}. If other values can occur, fit with kinds={{{self.label!r}: 'integer'}} "
+                "or 'continuous'."
+            )
+        return np.where(np.isnan(values), np.nan, nearest)

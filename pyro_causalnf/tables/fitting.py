@@ -1,0 +1,142 @@
+"""From a table or a stream of them, and a graph, to the parts of a fitted model."""
+
+from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+import torch
+
+from pyro_causalnf.errors import listing, unknown, warn
+from pyro_causalnf.graph import CausalGraph
+from pyro_causalnf.mechanisms import Mechanism
+from pyro_causalnf.seeding import seeded
+from pyro_causalnf.tables.columns import Kind
+from pyro_causalnf.tables.frames import Table, backend_of, named_columns, to_pandas
+from pyro_causalnf.tables.schema import Schema
+from pyro_causalnf.tables.streams import Stream, survey
+from pyro_causalnf.tables.study import Setup, Study, is_label
+from pyro_causalnf.training.checkpoint import Checkpoint
+from pyro_causalnf.training.cluster import Cluster
+from pyro_causalnf.training.dataset import Dataset
+from pyro_causalnf.training.trainer import Trainer
+
+__all__ = ["TableFit"]
+
+Parts = tuple[CausalGraph, dict[str, Mechanism], Schema, Setup]
+
+_FEW_ROWS = 10
+
+
+@dataclass
+class TableFit:
+    """The arguments of one call of `fit`, where they are described, and the steps that use them."""
+
+    graph: CausalGraph
+    kinds: Mapping[Hashable, Kind]
+    weights: Any
+    intervened: Any
+    dequantize: bool
+    seed: int
+    progress: bool
+    device: torch.device
+    checkpoint: Checkpoint
+
+    def on_table(self, table: Table) -> Parts:
+        """Fit to a table in memory."""
+        frame = to_pandas(table)
+        schema, data = self._prepare(frame, backend_of(table))
+        return self._parts(self._trainer(schema).fit(data), schema, len(frame))
+
+    def on_stream(self, source: Any, cluster: Cluster) -> Parts:
+        """Infer the columns and choose the forms on a sample, then fit the weights to every batch."""
+        stream = Stream(source, {*map(str, self.graph.nodes), *map(str, self._extra_columns())}, cluster)
+        found = survey(stream, self.weights, self.seed, cluster)
+        schema, sample = self._prepare(found.sample, found.backend)
+        trainer = self._trainer(schema)
+        mechanisms = cluster.from_first(lambda: {node: m.cpu() for node, m in trainer.fit(sample).items()})
+        mechanisms = {node: mechanism.to(self.device) for node, mechanism in mechanisms.items()}
+
+        def batches() -> Iterator[Dataset]:
+            count = 0
+            for frame in stream:
+                count += len(frame)
+                study = Study.read(frame, schema.columns, self.weights, self.intervened)
+                yield study.dataset(schema.encode(self._cells(frame), self.device), found.weight_scale)
+            if count != found.own_rows:
+                raise ValueError(
+                    f"The stream gave {found.own_rows} rows when first read, and then {count}. "
+                    "Pass a function that starts from the first batch on each call."
+                )
+
+        return self._parts(trainer.refit(mechanisms, batches(), cluster), schema, found.rows)
+
+    def _prepare(self, frame: pd.DataFrame, backend: str) -> tuple[Schema, Dataset]:
+        if not len(frame):
+            raise ValueError("The table is empty: it has no rows to fit. Check the filter or the file it came from.")
+        labels = set(map(str, frame.columns))
+        if hidden := [node for node in self.graph.declared.selected if node in self.graph and node not in labels]:
+            self.graph = self.graph.with_unobserved(hidden)
+        cells = self._cells(frame)
+        study = Study.read(frame, cells, self.weights, self.intervened)
+        if study.weight is not None and not (counted := study.weight > 0).all():
+            if not counted.any():
+                raise ValueError("The weights are all 0, so there are no rows to fit.")
+            cells, study = {node: column[counted] for node, column in cells.items()}, study[counted]
+        for node, mask in study.intervened.items():
+            if (mask | cells[node].isna().to_numpy()).all():
+                raise ValueError(
+                    f"{node!r} is set in every row, so its own mechanism cannot be learnt. If it was always assigned "
+                    "at random, remove its incoming edges and leave it out of intervened."
+                )
+        schema = Schema.infer(cells, self.kinds, study.intervened, self.dequantize, backend)
+        with seeded(self.seed):
+            data = study.dataset(schema.encode(cells, self.device))
+        _warn_if_thin(self.graph, data)
+        return schema, data
+
+    def _cells(self, frame: pd.DataFrame) -> dict[str, pd.Series]:
+        cells = named_columns(frame, set(self.graph.nodes))
+        if absent := [node for node in self.graph.nodes if node not in cells]:
+            raise KeyError(
+                f"The graph has nodes with no column: {listing(absent)}. {unknown('column', absent[0], frame.columns)} "
+                + _why_absent(frame, absent)
+            )
+        return cells
+
+    def _extra_columns(self) -> list[Any]:
+        given = [self.weights, *(self.intervened.values() if isinstance(self.intervened, dict) else [self.intervened])]
+        if not all(entry is None or is_label(entry) for entry in given):
+            raise TypeError("For a stream or a distributed fit, weights and intervened must name columns.")
+        return [entry for entry in given if entry is not None]
+
+    def _trainer(self, schema: Schema) -> Trainer:
+        domains = {node: column.domain for node, column in schema.columns.items()}
+        return Trainer(self.graph, domains, self.seed, self.progress, self.checkpoint)
+
+    def _parts(self, mechanisms: dict[str, Mechanism], schema: Schema, rows: int) -> Parts:
+        return self.graph, mechanisms, schema, Setup.of(self.seed, rows, self.weights, self.intervened)
+
+
+def _why_absent(frame: pd.DataFrame, absent: list[Any]) -> str:
+    if absent[0] in map(str, frame.index.names):
+        return "It is in the index: call reset_index() first."
+    if any(absent[0] in str(label) and set(str(label)) & set(";,|\t") for label in frame.columns):
+        return "The likely cause is a file read with the wrong separator: pass sep= when reading it."
+    if any(str(label).startswith("Unnamed: ") for label in frame.columns):
+        return "The likely cause is a title above the header: pass skiprows= when reading the file."
+    return "If a node was never measured, say so with graph.with_unobserved([...])."
+
+
+def _warn_if_thin(graph: CausalGraph, data: Dataset) -> None:
+    count = len(data) if data.weight is None else float(data.weight.sum())
+    if count < _FEW_ROWS:
+        warn(
+            f"The table has only {count:.3g} rows' worth of data, so the model's answers are little more than guesses."
+        )
+        return
+    gaps = data.gaps()
+    for cause, effect in ((str(cause), str(effect)) for cause, effect in graph.edges):
+        masks = [gaps[node] for node in (cause, effect) if node in gaps]
+        if masks and (together := int((~torch.stack(masks).any(0)).sum())) < _FEW_ROWS:
+            warn(f"{cause!r} and {effect!r} are both observed in only {together} rows, so their edge is barely known.")

@@ -1,0 +1,88 @@
+"""Read `do=` in a table's own terms, and restate it for the tensor sweeps."""
+
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+import pandas as pd
+import torch
+from pandas.api.types import is_list_like
+from torch import Tensor
+from torch.distributions import Distribution
+
+from pyro_causalnf.handlers.interventions import Intervention, named
+from pyro_causalnf.mechanisms import Domain
+from pyro_causalnf.mechanisms.levels import over_levels
+from pyro_causalnf.tables.columns import Column, DequantizedColumn, NumericColumn
+from pyro_causalnf.tables.rowwise import per_row
+from pyro_causalnf.tables.schema import Schema
+
+__all__ = ["Do", "at_rows", "read_do"]
+
+Do: TypeAlias = Mapping[Any, Any]
+"""For each node to set: a value, one value per row, a function of the natural values, or a distribution."""
+
+
+def read_do(
+    schema: Schema, do: Do | None, index: pd.Index, device: torch.device, by_label: bool = True
+) -> dict[str, Intervention]:
+    """Encode and check interventions on the rows of `index`. A tensor in the result has no axis, or one for rows."""
+    settings = {}
+    for label, given in named({} if do is None else do, "do").items():
+        node = schema.node(label)
+        settings[node] = _read(schema.columns[node], given, index, device, by_label)
+    return settings
+
+
+def at_rows(do: Mapping[str, Intervention], rows: slice | Tensor) -> dict[str, Intervention]:
+    """Restrict the result of `read_do` to some of its rows."""
+    return {node: given[rows] if isinstance(given, Tensor) and given.dim() else given for node, given in do.items()}
+
+
+def _read(column: Column, given: Any, index: pd.Index, device: torch.device, by_label: bool) -> Intervention:
+    what = f"do[{column.label!r}]"
+    if isinstance(given, Mapping):
+        return _lottery(column, given, device)
+    if isinstance(given, Distribution):
+        if not isinstance(column, NumericColumn) and column.kind != "binary":
+            raise TypeError(f"Give the distribution of {what} as a dict from levels to their probabilities.")
+        if not given.batch_shape and not given.event_shape:
+            return given
+        given = given.sample()
+    elif callable(given):
+        return _on_tensors(column, given)
+    if is_list_like(given) and getattr(given, "ndim", 1):
+        return _encoded(column, per_row(given, index, what, by_label), device)
+    value = _encoded(column, pd.Series([given.item() if hasattr(given, "item") else given]), device)[0]
+    # Keeping each row's own dequantisation noise makes setting a node to its factual value change nothing.
+    return (lambda natural: value.floor() + natural % 1) if isinstance(column, DequantizedColumn) else value
+
+
+def _encoded(column: Column, cells: pd.Series, device: torch.device) -> Tensor:
+    values = column.encode_setting(cells)
+    if np.isnan(values).any():
+        raise ValueError(
+            f"Cannot set {column.label!r} to a missing value. To leave some rows as they are, give a function of the "
+            "natural values."
+        )
+    return torch.from_numpy(values).to(device)
+
+
+def _on_tensors(column: Column, function: Callable[[pd.Series], Any]) -> Callable[[Tensor], Tensor]:
+    def apply(natural: Tensor) -> Tensor:
+        cells = column.readable(natural.detach().cpu().numpy().ravel())
+        result = function(cells)
+        if not is_list_like(result) or not getattr(result, "ndim", 1):
+            result = np.full(len(cells), result)
+        result = per_row(result, cells.index, f"the result of do[{column.label!r}]")
+        return _encoded(column, result, natural.device).reshape(natural.shape)
+
+    return apply
+
+
+def _lottery(column: Column, chances: Mapping[Hashable, float], device: torch.device) -> Distribution:
+    probs = torch.tensor(list(chances.values()), dtype=torch.float64, device=device)
+    if not (probs >= 0).all() or abs(probs.sum() - 1) > 1e-6:
+        raise ValueError(f"The probabilities in do[{column.label!r}] must be at least 0 and add up to 1.")
+    values, order = _encoded(column, pd.Series(list(chances)), device).sort()
+    return over_levels(probs[order].log(), Domain("ordinal", levels=tuple(values.tolist())), torch.Size())

@@ -1,0 +1,114 @@
+"""A structural model that knows the table it was fitted to."""
+
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from typing import Any
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from pyro_causalnf.graph import CausalGraph
+from pyro_causalnf.handlers.interventions import Intervention
+from pyro_causalnf.mechanisms import Mechanism
+from pyro_causalnf.scm import StructuralModel
+from pyro_causalnf.tables.frames import Table, to_pandas
+from pyro_causalnf.tables.interventions import Do, read_do
+from pyro_causalnf.tables.schema import Schema
+from pyro_causalnf.tables.study import Setup, Study
+from pyro_causalnf.tables.support import TELLING_ROWS, telling_rows, warn_if_impossible, warn_if_unsupported
+from pyro_causalnf.training.dataset import Dataset, chunks
+
+__all__ = ["TableModel"]
+
+_CHUNK_CELLS = 2**23
+_CHUNK_ROWS = 2**15
+_SUMMARY = ["kind", "values", "parents", "mechanism"]
+_PRINTED_NODES = 60
+_PRINTED_WIDTH = 48
+
+
+class TableModel(StructuralModel):
+    """A `StructuralModel` that knows the table it was fitted to, and so can translate between tables and tensors.
+
+    Attributes:
+        schema: Each node's column: its kind, dtype, levels and range.
+        setup: The seed and other arguments of the fit.
+    """
+
+    def __init__(self, graph: CausalGraph, mechanisms: Mapping[str, Mechanism], schema: Schema, setup: Setup) -> None:
+        super().__init__(graph, mechanisms)
+        self.schema = schema
+        self.setup = setup
+
+    @property
+    def kinds(self) -> dict[Hashable, str]:
+        """Each column's kind, as inferred or given."""
+        return {column.label: column.kind for column in self.schema.columns.values()}
+
+    def encode(self, data: Table) -> dict[str, Tensor]:
+        """Turn a table into the values of the Pyro model's sites. Missing cells and absent columns become NaN."""
+        values = self.schema.encode(self.schema.find(to_pandas(data)), self.device)
+        warn_if_impossible(self.schema.columns, values)
+        return values
+
+    def decode(self, values: Mapping[str, Tensor], index: pd.Index | None = None) -> pd.DataFrame:
+        """Turn the values of some or all of the Pyro model's sites, one per row, into a pandas frame."""
+        return self.schema.decode({node: value.reshape(-1).double() for node, value in values.items()}, index)
+
+    def encode_do(self, do: Do | None, data: Table) -> dict[str, Intervention]:
+        """Turn the `do` of a table query on `data` into one for the handlers and the tensor sweeps."""
+        return read_do(self.schema, do, to_pandas(data).index, self.device)
+
+    def dataset(self, data: Table, weights: Any = None, intervened: Any = None) -> Dataset:
+        """Encode a table as `fit` did. Weights and experiments default to the columns that it named, if present."""
+        frame = to_pandas(data)
+        weights, intervened = (
+            fitted if given is None and fitted is not True and fitted in frame.columns else given
+            for given, fitted in ((weights, self.setup.weights), (intervened, self.setup.intervened))
+        )
+        return Study.read(frame, self.nodes, weights, intervened).dataset(self.encode(frame))
+
+    def warn_if_unsupported(
+        self, world: Mapping[str, Tensor], targets: Iterable[str], factual: Mapping[str, Tensor] | None = None
+    ) -> None:
+        """Warn if an intervention left the range of the data, or set values that such rows never take.
+
+        Args:
+            world: Rows after the intervention, with at least the targets and their parents, all of one shape.
+            targets: The nodes that were set.
+            factual: The same rows before it, if there were any.
+        """
+        if not (targets := tuple(targets)):
+            return
+        factual, shape = factual or {}, world[targets[0]].shape
+        if len(shape) != 1 or shape[0] > TELLING_ROWS:
+            world, factual = ({n: v.expand(shape).flatten() for n, v in side.items()} for side in (world, factual))
+            rows = telling_rows(world, targets, TELLING_ROWS)
+            world, factual = ({node: value[rows] for node, value in side.items()} for side in (world, factual))
+        with torch.no_grad():
+            warn_if_unsupported(self, self.schema.columns, world, targets, factual)
+
+    def chunks(self, count: int) -> Iterator[slice]:
+        """Split rows into slices that are small enough to sweep in bounded memory."""
+        return chunks(count, min(_CHUNK_ROWS, _CHUNK_CELLS // len(self.nodes)))
+
+    def summary(self) -> pd.DataFrame:
+        """Tabulate, per node, the kind and values that were inferred and the mechanism that was chosen."""
+        return pd.DataFrame(map(self._describe, self.nodes), self.schema.labels(self.nodes), _SUMMARY)
+
+    def __repr__(self) -> str:
+        rows = [("node", *_SUMMARY), *((node, *self._describe(node)) for node in self.nodes[:_PRINTED_NODES])]
+        cells = [
+            [text if len(text) <= _PRINTED_WIDTH else text[: _PRINTED_WIDTH - 3] + "..." for text in row[:-1]]
+            for row in rows
+        ]
+        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+        lines = ["  ".join([*map(str.ljust, start, widths), row[-1]]) for start, row in zip(cells, rows, strict=True)]
+        if len(self.nodes) > _PRINTED_NODES:
+            lines.append(f"... and {len(self.nodes) - _PRINTED_NODES} more nodes: see summary()")
+        title = f"{len(self.nodes)} nodes and {len(self.graph.edges)} edges, fitted to {self.setup.rows:,} rows"
+        return "\n".join([f"{type(self).__name__} of {title}", *lines])
+
+    def _describe(self, node: str) -> tuple[str, ...]:
+        column, mechanism = self.schema.columns[node], self.mechanism(node)
+        return column.kind, column.describe(), ", ".join(mechanism.parents), mechanism.describe()

@@ -1,0 +1,207 @@
+"""Queries that take and return tables. Each works through its rows in chunks, and is a method of `FlowSCM`."""
+
+import operator
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+from torch.distributions import Distribution
+
+from pyro_causalnf.handlers.interventions import Intervention, is_function
+from pyro_causalnf.seeding import seeded
+from pyro_causalnf.tables.columns import LabelledColumn
+from pyro_causalnf.tables.frames import Table, assemble, backend_of, from_pandas, series_from_pandas, to_pandas
+from pyro_causalnf.tables.interventions import Do, at_rows, read_do
+from pyro_causalnf.tables.model import TableModel
+from pyro_causalnf.tables.results import Results
+from pyro_causalnf.tables.support import warn_if_impossible
+from pyro_causalnf.training.dataset import Dataset
+from pyro_causalnf.training.gaps import complete, marginal_log_prob
+
+__all__ = ["abduct", "counterfactual", "impute", "log_prob", "sample"]
+
+
+@torch.no_grad()
+def sample(
+    model: TableModel,
+    n: int,
+    do: Do | None = None,
+    *,
+    outcomes: Iterable[Hashable] | None = None,
+    seed: int | None = None,
+) -> Table:
+    """Draw new rows, as observed or under an intervention.
+
+    Args:
+        n: How many rows.
+        do: For each node to set: a value; one value per row; a function from a Series of the values that the node
+            would have taken to new ones; a torch distribution; or a dict from values to their probabilities.
+        outcomes: Return only these columns. Where a graph has hidden causes, it may identify some and not others.
+        seed: Makes the draw repeatable. Calls with the same `n` and `seed` share their noise.
+
+    Returns:
+        A table with the fitted table's names, dtypes and library.
+    """
+    n, wanted = _count(n, "n", least=0), _wanted(model, outcomes)
+    results = Results(model, n)
+    with seeded(seed, model.device):
+        settings = read_do(model.schema, do, pd.RangeIndex(n), model.device, by_label=False)
+        model.graph.check_intervention(settings, wanted)
+        for rows in model.chunks(n):
+            world = model.simulate(rows.stop - rows.start, at_rows(settings, rows))
+            results.write(rows, world, wanted)
+            results.witness(world, settings, {})
+    results.warn()
+    arrays = [model.schema.columns[node].decode(results.values.get(node, np.empty(0))) for node in wanted]
+    return from_pandas(assemble(arrays, model.schema.labels(wanted), pd.RangeIndex(n)), model.schema.backend)
+
+
+@torch.no_grad()
+def counterfactual(
+    model: TableModel,
+    data: Table,
+    do: Do,
+    *,
+    num_samples: int | None = None,
+    outcomes: Iterable[Hashable] | None = None,
+    seed: int | None = None,
+) -> Table:
+    """Say what each row would have been under an intervention.
+
+    The answer is a random draw where a discrete node responds, and where cells are missing or columns absent:
+    those are drawn from their posterior given the rest of the row.
+
+    Args:
+        data: The factual rows. Columns that are not nodes are passed through unchanged.
+        do: As for `sample`. A Series is paired with the rows by its index.
+        num_samples: Give this many draws per row, numbered by a last index level `draw`.
+        outcomes: Return only these columns.
+        seed: Makes the draws repeatable.
+
+    Returns:
+        A table with the index, names, dtypes and library of `data`. A dtype is widened if it cannot hold the answer.
+    """
+    frame, wanted = to_pandas(data), _wanted(model, outcomes)
+    with seeded(seed, model.device):
+        settings = read_do(model.schema, do, frame.index, model.device)
+        model.graph.check_intervention(settings, wanted)
+        if num_samples is not None:
+            frame, settings = _repeated(frame, settings, _count(num_samples, "num_samples", least=1))
+        cells, results = model.schema.find(frame), Results(model, len(frame))
+        changing = {*settings, *model.affected(settings)}
+        for rows, observed in _encoded_chunks(model, cells):
+            gaps = observed.gaps()
+            factual = complete(model, observed).values if gaps else observed.values
+            world = model.propagate(factual, at_rows(settings, rows))
+            results.write(rows, world, (node for node in wanted if node in changing or node in gaps), cells)
+            results.witness(world, settings, factual)
+    results.warn()
+    return from_pandas(results.merged(frame, cells, wanted, keep_others=outcomes is None), backend_of(data))
+
+
+def impute(model: TableModel, data: Table, *, num_samples: int | None = None, seed: int | None = None) -> Table:
+    """Fill missing cells, and add absent columns, with draws from their posterior given the rest of each row.
+
+    Args:
+        data: The rows. Their observed cells are returned unchanged.
+        num_samples: Give this many draws per row, numbered by a last index level `draw`.
+        seed: Makes the draws repeatable.
+    """
+    return counterfactual(model, data, {}, num_samples=num_samples, seed=seed)
+
+
+@torch.no_grad()
+def log_prob(model: TableModel, data: Table, do: Do | None = None, *, seed: int | None = 0) -> Any:
+    """Return each row's log-probability as a Series: a density in the data's units, or a mass where discrete.
+
+    Args:
+        data: The rows. Missing cells and absent columns are integrated out.
+        do: Score the rows under this intervention. A node set to a value takes it, whatever its column holds, and
+            adds no term. A node set to a distribution is scored by that.
+        seed: For the numerical integration over missing cells.
+    """
+    frame = to_pandas(data)
+    total = np.empty(len(frame))
+    with seeded(seed, model.device):
+        settings = read_do(model.schema, do, frame.index, model.device)
+        model.graph.check_intervention(settings)
+        for rows, observed in _encoded_chunks(model, model.schema.find(frame)):
+            total[rows] = _score(model, observed, at_rows(settings, rows)).cpu().numpy()
+    return series_from_pandas(pd.Series(total, frame.index, name="log_prob", copy=False), backend_of(data))
+
+
+@torch.no_grad()
+def abduct(model: TableModel, data: Table, *, seed: int | None = None) -> Table:
+    """Return each row's exogenous noise, which is standard normal and independent if the model is right.
+
+    The noise of a discrete or missing cell is a draw from its posterior. An unordered category has one Gumbel noise
+    per level, in columns named `node[level]`.
+    """
+    frame = to_pandas(data)
+    labels = {node: _noise_labels(model, node) for node in model.schema.columns}
+    noise = {node: np.empty((len(names), len(frame))) for node, names in labels.items()}
+    with seeded(seed, model.device):
+        for rows, observed in _encoded_chunks(model, model.schema.find(frame)):
+            for node, drawn in model.infer_noise(complete(model, observed).values).items():
+                noise[node][:, rows] = drawn.reshape(len(observed), -1).T.cpu().numpy()
+    columns = pd.Index([name for names in labels.values() for name in names])
+    return from_pandas(
+        assemble((row for rows in noise.values() for row in rows), columns, frame.index), backend_of(data)
+    )
+
+
+def _encoded_chunks(model: TableModel, cells: Mapping[str, pd.Series]) -> Iterator[tuple[slice, Dataset]]:
+    count = len(next(iter(cells.values())))
+    for rows in model.chunks(count):
+        part = cells if rows == slice(0, count) else {node: column.iloc[rows] for node, column in cells.items()}
+        values = model.schema.encode(part, model.device)
+        warn_if_impossible(model.schema.columns, values)
+        yield rows, Dataset(values)
+
+
+def _score(model: TableModel, observed: Dataset, settings: Mapping[str, Intervention]) -> Tensor:
+    if not observed.gaps() or any(map(is_function, settings.values())):
+        terms = model.log_probs(observed.values, settings).values()
+        return sum(terms, torch.zeros(len(observed), dtype=torch.float64, device=model.device))
+    values, excluded = dict(observed.values), {}
+    for node, given in settings.items():
+        if isinstance(given, Distribution):
+            model = model.replace(node, lambda _, law=given: law)  # type: ignore[misc]
+        else:
+            values[node] = torch.as_tensor(given).expand(len(observed))
+            excluded[node] = torch.ones_like(values[node], dtype=torch.bool)
+    return marginal_log_prob(model, Dataset(values, None, excluded))
+
+
+def _noise_labels(model: TableModel, node: str) -> list[Hashable]:
+    column = model.schema.columns[node]
+    if isinstance(column, LabelledColumn) and column.domain.kind == "categorical":
+        return [f"{node}[{level}]" for level in column.labels]
+    return [column.label]
+
+
+def _wanted(model: TableModel, outcomes: Iterable[Hashable] | None) -> list[str]:
+    if outcomes is None:
+        return list(model.schema.columns)
+    if not (nodes := list(map(model.schema.node, [outcomes] if isinstance(outcomes, str) else outcomes))):
+        raise ValueError("outcomes must name at least one node.")
+    return list(dict.fromkeys(nodes))
+
+
+def _count(given: Any, name: str, least: int) -> int:
+    if isinstance(given, bool) or not hasattr(given, "__index__"):
+        raise TypeError(f"{name} must be a whole number, not {given!r:.60}.")
+    if given < least:
+        raise ValueError(f"{name} must be at least {least}, not {given}.")
+    return operator.index(given)
+
+
+def _repeated(
+    frame: pd.DataFrame, settings: Mapping[str, Intervention], count: int
+) -> tuple[pd.DataFrame, dict[str, Intervention]]:
+    rows = torch.arange(len(frame)).repeat_interleave(count)
+    draws = pd.Index(np.tile(np.arange(count), len(frame)), name="draw")
+    return frame.take(rows.numpy()).set_index(draws, append=True), at_rows(settings, rows)

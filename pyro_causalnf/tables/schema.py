@@ -1,0 +1,91 @@
+"""The columns of a fitted table, which translate between tables and the model's tensors."""
+
+import difflib
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from pyro_causalnf.errors import listing, unknown, warn
+from pyro_causalnf.tables.columns import Column, Kind, NumericColumn, dequantized, infer_column
+from pyro_causalnf.tables.frames import assemble, named_columns
+
+__all__ = ["Schema"]
+
+
+@dataclass(frozen=True)
+class Schema:
+    """Translates between tables and tensors.
+
+    Attributes:
+        columns: Each node's column, in the order of the fitted table.
+        backend: The library of the fitted table.
+    """
+
+    columns: Mapping[str, Column]
+    backend: str = "pandas"
+
+    @classmethod
+    def infer(
+        cls,
+        cells: Mapping[str, pd.Series],
+        kinds: Mapping[Hashable, Kind],
+        intervened: Mapping[str, np.ndarray],
+        dequantize: bool,
+        backend: str,
+    ) -> "Schema":
+        """Describe each node's cells. `intervened` marks the cells that an experiment set."""
+        named = {str(label): kind for label, kind in kinds.items()}
+        if strays := [label for label in kinds if str(label) not in cells]:
+            raise KeyError(f"In kinds: {unknown('node', strays[0], cells)}")
+        columns = {node: _infer(column, named.get(node), intervened.get(node)) for node, column in cells.items()}
+        return cls({node: dequantized(column) for node, column in columns.items()} if dequantize else columns, backend)
+
+    def node(self, label: Hashable) -> str:
+        """Return the name of the node that a column label refers to."""
+        if str(label) not in self.columns:
+            raise KeyError(unknown("node", label, (column.label for column in self.columns.values())))
+        return str(label)
+
+    def find(self, frame: pd.DataFrame) -> dict[str, pd.Series]:
+        """Pick the nodes' columns out of a table. Some may be absent."""
+        cells = named_columns(frame, self.columns)
+        if not cells:
+            raise KeyError(f"The table has none of the model's columns, which are {listing(self.columns)}.")
+        if len(cells) < min(len(self.columns), frame.shape[1]):
+            extras = {str(label).casefold(): label for label in frame.columns if str(label) not in cells}
+            for node in (node for node in self.columns if node not in cells):
+                if near := difflib.get_close_matches(node.casefold(), extras, n=1, cutoff=0.8):
+                    warn(f"The table has no column {node!r}, so it counts as missing. Is it {extras[near[0]]!r}?")
+        return cells
+
+    def encode(self, cells: Mapping[str, pd.Series], device: torch.device | str = "cpu") -> dict[str, Tensor]:
+        """Encode what `find` found as a float64 tensor per node, with NaN for missing cells and absent columns."""
+        count = len(next(iter(cells.values())))
+        arrays = {
+            node: column.encode(cells[node]) if node in cells else np.full(count, np.nan)
+            for node, column in self.columns.items()
+        }
+        return {node: torch.from_numpy(array).to(device) for node, array in arrays.items()}
+
+    def decode(self, values: Mapping[str, Tensor], index: pd.Index | None = None) -> pd.DataFrame:
+        """Decode some nodes' values, one per row, into a pandas frame with the fitted names and dtypes."""
+        nodes = [node for node in self.columns if node in values]
+        arrays = [self.columns[node].decode(values[node].detach().cpu().contiguous().numpy()) for node in nodes]
+        return assemble(arrays, self.labels(nodes), pd.RangeIndex(len(arrays[0])) if index is None else index)
+
+    def labels(self, nodes: Iterable[str]) -> pd.Index:
+        """Return the labels of the nodes' columns."""
+        return pd.Index([self.columns[node].label for node in nodes])
+
+
+def _infer(cells: pd.Series, kind: Kind | None, intervened: np.ndarray | None) -> Column:
+    column = infer_column(cells, kind)
+    if intervened is None or not isinstance(column, NumericColumn) or column.domain.levels:
+        return column
+    # The values that an experiment chose would pass for atoms and bounds of the node's own mechanism.
+    natural = infer_column(cells[~intervened], kind)
+    return replace(column if natural.domain.levels else natural, span=column.span)

@@ -1,0 +1,87 @@
+"""The saved form of a model: graph, columns and mechanisms as JSON, weights as tensors, in one file."""
+
+import hashlib
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from pyro_causalnf.graph import CausalGraph
+from pyro_causalnf.mechanisms import Mechanism, from_record, to_record
+from pyro_causalnf.tables.columns.records import column_from_record, column_to_record
+from pyro_causalnf.tables.model import TableModel
+from pyro_causalnf.tables.schema import Schema
+from pyro_causalnf.tables.study import Setup
+from pyro_causalnf.training.tensor_file import read_tensor_file, write_tensor_file
+
+__all__ = ["FORMAT_VERSION", "read_parts", "save"]
+
+FORMAT_VERSION = 1
+
+
+def save(model: TableModel, path: str | os.PathLike[str]) -> None:
+    """Write the model to one file, which `cnf.load` reads back.
+
+    The file holds no training rows and no pickled code. It replaces what was at `path` only once it is complete.
+    """
+    mechanisms, tensors = [], {}
+    for position, node in enumerate(model.nodes):
+        try:
+            mechanism, own = to_record(model.mechanism(node))
+        except TypeError as error:
+            raise TypeError(f"Cannot save node {node!r}. {error} Save the model before replacing it.") from None
+        mechanisms.append(mechanism)
+        tensors |= {f"{position}/{key}": tensor for key, tensor in own.items()}
+    record = {
+        "version": FORMAT_VERSION,
+        "graph": model.graph.to_dict(),
+        "columns": [column_to_record(column) for column in model.schema.columns.values()],
+        "backend": model.schema.backend,
+        "setup": asdict(model.setup),
+        "mechanisms": mechanisms,
+    }
+    write_tensor_file(Path(path), record | {"checksum": _checksum(record, tensors)}, tensors)
+
+
+def read_parts(path: str | os.PathLike[str]) -> tuple[CausalGraph, dict[str, Mechanism], Schema, Setup]:
+    """Read what `save` wrote, as the arguments of a `TableModel`."""
+    record, tensors = read_tensor_file(Path(path))
+    name, version = os.fspath(path), record.get("version")
+    if not isinstance(version, int):
+        raise ValueError(f"{name!r} is not a model that pyro_causalnf saved: it has no format version.")
+    if version > FORMAT_VERSION:
+        raise ValueError(
+            f"{name!r} has format version {version}, newer than the {FORMAT_VERSION} that this release reads. "
+            "Upgrade pyro-causalnf."
+        )
+    if record.pop("checksum", None) != _checksum(record, tensors):
+        raise ValueError(f"{name!r} is damaged: its contents do not match their checksum.")
+    try:
+        return _parts(record, tensors)
+    except (KeyError, TypeError, ValueError, AttributeError, RuntimeError) as error:
+        raise ValueError(f"{name!r} does not describe a valid model ({type(error).__name__}: {error}).") from error
+
+
+def _parts(record: Any, tensors: Mapping[str, Tensor]) -> tuple[CausalGraph, dict[str, Mechanism], Schema, Setup]:
+    graph = CausalGraph.from_dict(record["graph"])
+    own: dict[str, dict[str, Tensor]] = {}
+    for name, tensor in tensors.items():
+        position, key = name.split("/", 1)
+        own.setdefault(position, {})[key] = tensor
+    mechanisms = {
+        str(node): from_record(mechanism, own.get(str(position), {}))
+        for position, (node, mechanism) in enumerate(zip(graph.nodes, record["mechanisms"], strict=True))
+    }
+    columns = {str(column.label): column for column in map(column_from_record, record["columns"])}
+    return graph, mechanisms, Schema(columns, record["backend"]), Setup(**record["setup"])
+
+
+def _checksum(record: Mapping[str, Any], tensors: dict[str, Tensor]) -> str:
+    digest = hashlib.sha256(json.dumps(record, sort_keys=True).encode())
+    for name in sorted(tensors):
+        digest.update(tensors[name].numpy().tobytes())
+    return digest.hexdigest()

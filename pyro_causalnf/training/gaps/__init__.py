@@ -1,0 +1,8 @@
+"""Missing cells as latent variables of the model: their posterior, and the likelihood with them integrated out."""
+
+from pyro_causalnf.training.gaps.em import expectation_maximisation, starting_rows
+from pyro_causalnf.training.gaps.marginal import marginal_log_prob
+from pyro_causalnf.training.gaps.pattern import Pattern
+from pyro_causalnf.training.gaps.posterior import Chains, complete
+
+__all__ = ["Chains", "Pattern", "complete", "expectation_maximisation", "marginal_log_prob", "starting_rows"]

@@ -1,0 +1,88 @@
+"""Monte Carlo EM: maximum likelihood with the missing cells integrated out."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial, reduce
+
+import torch
+from torch import Tensor
+
+from pyro_causalnf.scm import StructuralModel
+from pyro_causalnf.training.dataset import Dataset
+from pyro_causalnf.training.gaps.pattern import Pattern
+from pyro_causalnf.training.gaps.posterior import Chains
+from pyro_causalnf.training.node import Rows, refit_mechanism
+
+__all__ = ["expectation_maximisation", "starting_rows"]
+
+_CHAINS = 8000
+_MAX_CHAINS_PER_ROW = 10
+_MAX_ROUNDS = 40
+_POOLED_DRAWS = 4
+
+
+def starting_rows(data: Dataset, node: str, parents: Sequence[str], seed: int) -> Rows:
+    """Gather the rows for a node's first fit, which are all it needs if its family has no latent cell.
+
+    These are the family's complete rows. Where they are too few, the parents' gaps are filled from other rows.
+    """
+    family = Dataset({name: data.values[name] for name in (*parents, node)}, data.weight, data.excluded)
+    gaps = family.gaps()
+    if not gaps:
+        return family.rows(node, parents)
+    known = ~family.values[node].isnan() & ~data.excluded.get(node, torch.tensor(False))
+    whole = known & ~reduce(Tensor.logical_or, gaps.values())
+    if whole.sum() >= 0.25 * known.sum():
+        return family[whole].rows(node, parents)
+    generator, values = torch.Generator().manual_seed(seed), dict(family.values)
+    for name, missing in gaps.items():
+        donors = values[name][~missing]
+        picks = torch.randint(len(donors), missing.shape, generator=generator).to(donors.device)
+        values[name] = torch.where(missing, donors[picks], values[name])
+    return Dataset(values, data.weight)[known].rows(node, parents)
+
+
+def expectation_maximisation(
+    model: StructuralModel, data: Dataset, nodes: Sequence[str], track: Callable[[range], Iterable[int]] = iter
+) -> None:
+    """Refit the mechanisms of `nodes` in place, alternating with posterior draws of the latent cells.
+
+    Args:
+        model: The starting point. The forms of its mechanisms are kept.
+        data: Rows with at least one latent cell among them.
+        nodes: The nodes whose own or whose parents' cells are latent.
+        track: Wraps the rounds, for a progress bar.
+    """
+    pattern = Pattern(model.graph, data)
+    is_latent = pattern.latent_rows()
+    settled = Dataset(data.values, data.weight, pattern.excluded)[~is_latent]
+    copies = min(max(_CHAINS // int(is_latent.sum()), 1), _MAX_CHAINS_PER_ROW)
+    chains = Chains(model, data[is_latent.nonzero()[:, 0].repeat(copies)])
+    chains.burn_in()
+    rounds = _rounds(model, pattern, nodes)
+    for round_ in track(range(rounds)):
+        draws = []
+        # Only the last round's Monte Carlo error stays in the result, so only it is worth several draws.
+        for _ in range(_POOLED_DRAWS if round_ == rounds - 1 else 1):
+            chains.advance()
+            draws.append(chains.draw())
+        parts = [settled, *(_diluted(draw, copies * len(draws)) for draw in draws)]
+        for node in nodes:
+            mechanism = model.mechanism(node)
+            batches = [rows for part in parts if len((rows := part.rows(node, mechanism.parents)).value)]
+            refit_mechanism(mechanism, partial(iter, batches))
+
+
+def _diluted(data: Dataset, copies: int) -> Dataset:
+    weight = torch.ones(len(data), dtype=torch.float64, device=data.device) if data.weight is None else data.weight
+    return Dataset(data.values, weight / copies, data.excluded)
+
+
+def _rounds(model: StructuralModel, pattern: Pattern, nodes: Sequence[str]) -> int:
+    """EM's error falls each round by the share of information that is missing: go on until little is left."""
+    families = ([node, *model.mechanism(node).parents] for node in nodes)
+    masks = ([pattern.latent[name] for name in family if name in pattern.latent] for family in families)
+    share = max(reduce(Tensor.logical_or, family).double().mean().item() for family in masks)
+    # The rows that lack a cell may be the most telling ones, so allow for more than their share.
+    rate = min(math.sqrt(share), 0.99)
+    return min(math.ceil(math.log(0.02) / math.log(rate)), _MAX_ROUNDS)

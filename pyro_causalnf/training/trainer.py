@@ -1,0 +1,131 @@
+"""Fit every mechanism of a graph. The likelihood splits by node, except where cells are missing."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from tempfile import TemporaryDirectory
+from typing import TypeVar
+
+import numpy as np
+import torch
+from tqdm import tqdm
+
+from pyro_causalnf.graph import CausalGraph
+from pyro_causalnf.mechanisms import Domain, Mechanism
+from pyro_causalnf.scm import StructuralModel
+from pyro_causalnf.seeding import seeded
+from pyro_causalnf.training.checkpoint import Checkpoint
+from pyro_causalnf.training.cluster import Cluster
+from pyro_causalnf.training.dataset import Dataset, chunks
+from pyro_causalnf.training.gaps import Pattern, complete, expectation_maximisation, starting_rows
+from pyro_causalnf.training.node import fit_mechanism, refit_mechanism
+from pyro_causalnf.training.spool import Spool
+
+__all__ = ["Trainer"]
+
+T = TypeVar("T")
+
+_MAX_EM_ROWS = 100_000
+
+
+@dataclass
+class Trainer:
+    """Fits mechanisms to tensors. The result depends on the data and the seed alone, also after a resumption.
+
+    Attributes:
+        graph: A graph whose nodes are strings.
+        domains: The values that each node can take.
+        seed: The source of all the fit's randomness.
+        progress: Whether to show progress bars.
+        checkpoint: Where finished steps are kept.
+    """
+
+    graph: CausalGraph
+    domains: Mapping[str, Domain]
+    seed: int = 0
+    progress: bool = False
+    checkpoint: Checkpoint = field(default_factory=Checkpoint)
+
+    def __post_init__(self) -> None:
+        self._parents = {str(node): [str(parent) for parent in self.graph.parents(node)] for node in self.graph.nodes}
+        self._node_seeds = dict(zip(self._parents, self._seeds(len(self._parents)), strict=True))
+        self.checkpoint.depend_on((self._parents, self.domains, self.seed))
+
+    def fit(self, data: Dataset) -> dict[str, Mechanism]:
+        """Choose and fit each node's mechanism on rows that fit in memory."""
+        self.checkpoint.depend_on(data)
+        latent = Pattern(self.graph, data).latent
+        if latent and len(data) > _MAX_EM_ROWS:
+            with seeded(self.seed):
+                sample = data[torch.randperm(len(data))[:_MAX_EM_ROWS].to(data.device)]
+            return self.refit(self.fit(sample), (data[part] for part in chunks(len(data), _MAX_EM_ROWS)))
+        mechanisms = self._choose("Fitting", list(self._parents), data)
+        if tied := [node for node, parents in self._parents.items() if latent.keys() & {node, *parents}]:
+            # Complete rows may be unlike the rest, so the forms are chosen again once the gaps can be filled.
+            mechanisms |= self._settle("Filling gaps", tied, mechanisms, data)
+            with seeded(self.seed, data.device):
+                completed = complete(StructuralModel(self.graph, mechanisms), data)
+            mechanisms |= self._choose("Fitting again", tied, completed)
+            mechanisms |= self._settle("Filling gaps again", tied, mechanisms, data)
+        return mechanisms
+
+    def refit(
+        self, mechanisms: dict[str, Mechanism], batches: Iterable[Dataset], cluster: Cluster | None = None
+    ) -> dict[str, Mechanism]:
+        """Keep the forms of mechanisms fitted to a sample, and fit their weights to all the rows.
+
+        The batches are read once. Their missing cells are drawn once, from the posterior under `mechanisms`.
+        In a cluster each process brings its own batches, and all return the same mechanisms.
+        """
+        cluster, model = cluster or Cluster(), StructuralModel(self.graph, mechanisms)
+        with TemporaryDirectory(prefix="pyro_causalnf_") as folder:
+            spool = Spool(folder, str(model.device))
+            with seeded(self.seed + cluster.rank, model.device):
+                for batch in self._track("Reading batches", batches):
+                    self.checkpoint.depend_on(batch)
+                    spool.append(complete(model, batch))
+            self.checkpoint.depend_on(cluster.gather(self.checkpoint.digest()))
+            refitted = {}
+            for node in self._track("Fitting all rows", model.nodes):
+                mechanism = cluster.from_first(partial(self.checkpoint.get, ("all rows", node)))
+                if mechanism is None:
+                    mechanism = model.mechanism(node)
+                    refit_mechanism(mechanism, partial(spool.rows, node, mechanism.parents), cluster.sum)
+                    cluster.from_first(partial(self.checkpoint.put, ("all rows", node), mechanism))
+                refitted[node] = mechanism.to(model.device)
+        return refitted
+
+    def _choose(self, stage: str, nodes: Sequence[str], data: Dataset) -> dict[str, Mechanism]:
+        def fit_node(node: str) -> Mechanism:
+            if (mechanism := self.checkpoint.get((stage, node))) is None:
+                parents, seed = self._parents[node], self._node_seeds[node]
+                parent_domains = {parent: self.domains[parent] for parent in parents}
+                rows = starting_rows(data, node, parents, seed)
+                mechanism = fit_mechanism(self.domains[node], parent_domains, rows, seed)
+                self.checkpoint.put((stage, node), mechanism)
+            return mechanism.to(data.device)
+
+        return self._each(stage, nodes, fit_node)
+
+    def _settle(
+        self, stage: str, nodes: Sequence[str], mechanisms: Mapping[str, Mechanism], data: Dataset
+    ) -> dict[str, Mechanism]:
+        kept = {
+            node: done.to(data.device) for node in nodes if (done := self.checkpoint.get((stage, node))) is not None
+        }
+        if len(kept) == len(nodes):
+            return kept
+        with seeded(self.seed, data.device):
+            expectation_maximisation(StructuralModel(self.graph, mechanisms), data, nodes, partial(self._track, stage))
+        for node in nodes:
+            self.checkpoint.put((stage, node), mechanisms[node])
+        return {node: mechanisms[node] for node in nodes}
+
+    def _each(self, stage: str, nodes: Sequence[str], fit_node: Callable[[str], Mechanism]) -> dict[str, Mechanism]:
+        return {node: fit_node(node) for node in self._track(stage, nodes)}
+
+    def _track(self, stage: str, steps: Iterable[T]) -> Iterable[T]:
+        return tqdm(steps, desc=stage, leave=False) if self.progress else steps
+
+    def _seeds(self, count: int) -> list[int]:
+        return np.random.SeedSequence(self.seed % 2**64).generate_state(count).tolist()
