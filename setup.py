@@ -14,6 +14,8 @@ DEV = [
     "pytest",
     "pytest-xdist",
     "ruff",
+    "tabulate",
+    "threadpoolctl",
     "zuko",
 ]
 
