@@ -1,0 +1,1 @@
+"""Time and memory through every interface, beside the peers and at growing sizes."""

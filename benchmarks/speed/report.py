@@ -1,0 +1,46 @@
+"""The tables of docs/benchmarks/speed.md."""
+
+import pandas as pd
+
+from benchmarks.speed.records import RUNG, contest, ladder, query_times
+from benchmarks.speed.targets import targets
+from benchmarks.study import markdown, target_table
+
+__all__ = ["sections"]
+
+_OURS = ["table", "handlers", "predictive", "transform"]
+_PEERS = ["causalflows-maf", "causalflows-nsf", "dowhy"]
+
+
+def _peer_wins(cases: dict[str, pd.Series]) -> pd.DataFrame:
+    """List the interfaces that the fastest peer beats, from each case's seconds by contender."""
+    rows = []
+    for case, seconds in cases.items():
+        peers = seconds.reindex(_PEERS).dropna()
+        lags = seconds.reindex(_OURS) / peers.min()
+        if (lags > 1).any():
+            beaten = ", ".join(f"{interface} {lag:.2f}" for interface, lag in lags[lags > 1].items())
+            rows.append({"Case": case, "Fastest peer": peers.idxmin(), "Our time over its": beaten})
+    return pd.DataFrame(rows)
+
+
+def sections(table: pd.DataFrame) -> dict[str, str]:
+    queries = query_times(table)
+    paper = contest(table, "paper", ["scm"], ["table", "dowhy"]).drop(columns="size").set_index("scm")
+    svi = ladder(table, "svi", ["flow", "causalflows", "flow_weights", "causalflows_weights"])
+    cases = {f"{query}, {nodes} nodes, {rows:,} rows": times for (nodes, rows, query), times in queries.iterrows()}
+    cases |= {f"counterfactual, {scm}": times for scm, times in paper.iterrows()}
+    steps = svi.rename(columns={"flow": "transform", "causalflows": "causalflows-maf"})
+    cases |= {f"training step, {nodes} nodes": times for nodes, times in steps.iterrows()}
+    tables = {
+        "targets": target_table(targets(table)),
+        "peer-wins": _peer_wins(cases),
+        "queries": (1000 * queries).reset_index(),
+        "paper": (1000 * paper).reset_index(),
+        "svi": svi.mul([1000, 1000, 1, 1]).reset_index(names="nodes"),
+        **{part: ladder(table, part, RUNG) for part in ["rows", "nodes", "depth"]},
+        "threads": contest(table, "threads", ["work"], ["1", "2"]).drop(columns="size"),
+        "features": ladder(table, "features"),
+        "imports": ladder(table, "imports"),
+    }
+    return {name: markdown(table) for name, table in tables.items()}
