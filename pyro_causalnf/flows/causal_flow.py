@@ -1,0 +1,161 @@
+"""Normalizing flows whose Jacobian follows a causal graph."""
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, Literal
+
+import torch
+from pyro.distributions import ConditionalTransformModule, TransformedDistribution, TransformModule
+from torch import Tensor
+from torch.nn.functional import elu
+
+from pyro_causalnf.errors import listing
+from pyro_causalnf.flows.bases import Base
+from pyro_causalnf.flows.network import FlowNetwork
+from pyro_causalnf.flows.transformers import named_transformer
+from pyro_causalnf.flows.triangular import Edits, TriangularTransform
+from pyro_causalnf.graph import CausalGraph, GraphLike, as_graph
+
+__all__ = ["CAREFL", "CausalFlow", "ConditionalCausalFlow"]
+
+
+class CausalFlow(TriangularTransform, TransformModule):
+    """A causal normalizing flow (Javaloy, Sánchez-Martín and Valera, 2023): a Pyro transform from noise to values.
+
+    Its inverse is u_i = tau(x_i; c_i(parents of x_i)), with a network c_i for each node. So the Jacobian of u in x is
+    nonzero exactly on I + G, and that of x in u on I plus G's transitive closure. Columns are in the order of
+    `flow.nodes`. Like any neural flow it trains best on standardised columns.
+
+    Args:
+        graph: The causal graph.
+        ordering: Instead of a graph, the nodes with causes before effects. Each node then reads all earlier ones.
+        transformer: `"affine"`, or `"spline"` to let the shape of the noise depend on the parents too.
+        hidden: The widths of each node's hidden layers. With `()` the conditioners are linear.
+        activation: The hidden layers' activation function.
+        bins: The number of pieces in a spline.
+        base: The noise of `distribution()`. `"student"` has four degrees of freedom.
+        learn_base: Train the base's location, scale and degrees of freedom.
+
+    >>> flow = CausalFlow([("t", "y"), ("z", "t"), ("z", "y")])
+    >>> flow.nodes
+    ('z', 't', 'y')
+    >>> flow.distribution().sample([5]).shape
+    torch.Size([5, 3])
+    """
+
+    # For the subclasses: a graph's sparsity survives only a single layer.
+    _depth = 1
+    _context_dim = 0
+
+    def __init__(
+        self,
+        graph: GraphLike | None = None,
+        *,
+        ordering: Iterable[Hashable] | None = None,
+        transformer: Literal["affine", "spline"] = "affine",
+        hidden: Sequence[int] = (16,),
+        activation: Callable[[Tensor], Tensor] = elu,
+        bins: int = 8,
+        base: Literal["normal", "laplace", "student"] = "normal",
+        learn_base: bool = False,
+    ) -> None:
+        super().__init__()
+        if graph is not None and ordering is None:
+            self.graph = as_graph(graph)
+        elif graph is None and ordering is not None:
+            self.graph = CausalGraph.from_ordering(ordering)
+        else:
+            raise ValueError("Give either a graph or ordering=[...], the nodes with causes before effects.")
+        self.nodes = self.graph.nodes
+        self.network = FlowNetwork(
+            self.graph, named_transformer(transformer, bins), hidden, activation, self._context_dim, self._depth
+        )
+        self.base = Base(base, len(self.nodes), learn_base)
+
+    def distribution(self) -> TransformedDistribution:
+        """Return the distribution of the values, for one vector site."""
+        return TransformedDistribution(self.base().to_event(1), [self])
+
+    def normalize(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        return self.network.normalize(x.to(self.base.settings.dtype))
+
+    def generate(self, u: Tensor, edits: Edits) -> Tensor:
+        return self.network.generate(u.to(self.base.settings.dtype), edits)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(nodes=[{listing(self.nodes)}], edges={len(self.graph.edges)})"
+
+
+class CAREFL(CausalFlow):
+    """A causal autoregressive flow (Khemakhem et al., 2021): affine layers stacked on one causal ordering.
+
+    Args:
+        ordering: The nodes with causes before effects.
+        layers: The number of affine layers.
+        **options: `hidden`, `activation`, `base` and `learn_base`, as for `CausalFlow`.
+    """
+
+    def __init__(self, ordering: Iterable[Hashable], layers: int = 4, **options: Any) -> None:
+        if layers < 1:
+            raise ValueError(f"A flow needs at least one layer, not {layers}.")
+        self._depth = layers
+        super().__init__(ordering=ordering, transformer="affine", **options)
+
+
+class _ContextFlow(CausalFlow):
+    """Holds the weights of a conditional flow, and cannot run without a context."""
+
+    def __init__(self, graph: GraphLike | None, context_dim: int, **options: Any) -> None:
+        self._context_dim = context_dim
+        super().__init__(graph, **options)
+
+
+class ConditionalCausalFlow(ConditionalTransformModule):
+    """A `CausalFlow` in which every node also reads a vector of context, such as covariates that need no model.
+
+    Args:
+        graph: The causal graph.
+        context_dim: The number of context features.
+        **options: `ordering` and the other arguments of `CausalFlow`.
+
+    >>> import torch
+    >>> flow = ConditionalCausalFlow([("t", "y")], context_dim=4)
+    >>> flow.distribution(torch.zeros(5, 4)).sample().shape
+    torch.Size([5, 2])
+    """
+
+    def __init__(self, graph: GraphLike | None = None, context_dim: int = 0, **options: Any) -> None:
+        super().__init__()
+        if context_dim < 1:
+            raise ValueError("Give context_dim, the number of context features. Without context, use CausalFlow.")
+        flow = _ContextFlow(graph, context_dim, **options)
+        self.graph, self.nodes, self.network, self.base = flow.graph, flow.nodes, flow.network, flow.base
+        self.context_dim = context_dim
+
+    def condition(self, context: Tensor) -> TriangularTransform:
+        """Return the transform for a context of shape `(..., context_dim)`."""
+        if context.shape[-1:] != (self.context_dim,):
+            raise ValueError(
+                f"The context needs a last axis of {self.context_dim} features, not the shape {tuple(context.shape)}."
+            )
+        return _Conditioned(self, context.to(self.base.settings.dtype))
+
+    def distribution(self, context: Tensor) -> TransformedDistribution:
+        """Return the distribution of the values given the context, with the context's batch shape."""
+        return TransformedDistribution(self.base().to_event(1), [self.condition(context)])
+
+
+class _Conditioned(TriangularTransform):
+    def __init__(self, flow: ConditionalCausalFlow, context: Tensor) -> None:
+        super().__init__()
+        self.graph, self.nodes, self.network, self.context = flow.graph, flow.nodes, flow.network, context
+
+    def normalize(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        return self.network.normalize(x.to(self.context.dtype), self.context)
+
+    def generate(self, u: Tensor, edits: Edits) -> Tensor:
+        return self.network.generate(u.to(self.context.dtype), edits, self.context)
+
+    def forward_shape(self, shape: Sequence[int]) -> torch.Size:
+        return torch.broadcast_shapes(shape, (*self.context.shape[:-1], 1))
+
+    inverse_shape = forward_shape

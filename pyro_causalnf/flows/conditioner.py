@@ -1,0 +1,84 @@
+"""A network for each of several nodes, with the weights stacked so that they run as one."""
+
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+
+__all__ = ["Conditioner"]
+
+# Hidden values computed at a time: few enough to stay in the processor's cache.
+_CHUNK = 2**17
+
+
+class Conditioner(nn.Module):
+    """One multilayer perceptron per node, from its parents and the context to its transformer's parameters.
+
+    No unit is shared between nodes, so every edge can be expressed whatever the size of the graph.
+
+    Args:
+        fan_ins: Each node's number of parents. Inputs are padded with zeros to the largest.
+        context_dim: The number of context features, which every node reads.
+        hidden: The widths of each node's hidden layers. Nodes with no inputs at all get constants instead.
+        outputs: The number of parameters per node. The first is a location.
+        activation: Applied after each hidden layer.
+    """
+
+    def __init__(
+        self,
+        fan_ins: Sequence[int],
+        context_dim: int,
+        hidden: Sequence[int],
+        outputs: int,
+        activation: Callable[[Tensor], Tensor],
+    ) -> None:
+        super().__init__()
+        count, inputs = len(fan_ins), max(fan_ins) + context_dim
+        self.activation = activation
+        self.widths = [inputs, *hidden, outputs] if inputs else []
+        self.constants = None if inputs else nn.Parameter(torch.zeros(outputs, count))
+        self.weights, self.biases = nn.ParameterList(), nn.ParameterList()
+        for layer, (fan_in, fan_out) in enumerate(pairwise(self.widths)):
+            fans = torch.tensor(fan_ins) + context_dim if layer == 0 else torch.full((count,), fan_in)
+            bound = fans.rsqrt()[:, None, None].repeat(1, fan_out, 1)
+            if layer == len(hidden):
+                # Start near a pure shift: random scales compound along a deep graph.
+                bound[:, 1:] *= 0.1
+            self.weights.append(bound * torch.empty(count, fan_out, fan_in).uniform_(-1, 1))
+            self.biases.append(bound * torch.empty(count, fan_out, 1).uniform_(-1, 1))
+
+    def forward(self, parents: Tensor, context: Tensor | None, members: slice | None = None) -> Tensor:
+        """Map parents `(nodes, parents, *batch)` and context `(*batch, features)` to `(outputs, nodes, *batch)`.
+
+        `members` picks a range of the nodes.
+        """
+        count, batch = len(parents), parents.shape[2:]
+        if self.constants is not None:
+            constants = self.constants if members is None else self.constants[:, members]
+            return constants.reshape(*constants.shape, *[1] * len(batch))
+        layers = [
+            (weight, bias) if members is None else (weight[members], bias[members])
+            for weight, bias in zip(self.weights, self.biases, strict=True)
+        ]
+        rows = batch.numel()
+        step = max(256, _CHUNK // (count * max(self.widths[1:]))) if parents.is_cpu else max(rows, 1)
+        parts = [parents.reshape(count, parents.shape[1], rows)]
+        if context is not None:
+            parts.append(context.expand(*batch, -1).reshape(rows, context.shape[-1]).T)
+        if rows <= step:
+            outputs = self._run(layers, *parts)
+        else:
+            chunks = zip(*(part.split(step, -1) for part in parts), strict=True)
+            outputs = torch.cat([self._run(layers, *chunk) for chunk in chunks], -1)
+        return outputs.transpose(0, 1).reshape(self.widths[-1], count, *batch)
+
+    def _run(self, layers: list[tuple[Tensor, Tensor]], parents: Tensor, context: Tensor | None = None) -> Tensor:
+        (weight, bias), *rest = layers
+        if context is not None:
+            weight, context_weight = weight.split([parents.shape[1], len(context)], -1)
+            bias = bias + (context_weight.flatten(0, 1) @ context).unflatten(0, weight.shape[:2])
+        units = torch.baddbmm(bias, weight, parents)
+        for weight, bias in rest:
+            units = torch.baddbmm(bias, weight, self.activation(units))
+        return units

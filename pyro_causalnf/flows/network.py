@@ -1,0 +1,145 @@
+"""The weights of a causal flow, and the two passes through them."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from itertools import groupby
+from typing import cast
+
+import torch
+from torch import Tensor, nn
+
+from pyro_causalnf.flows.conditioner import Conditioner
+from pyro_causalnf.flows.transformers import AffineTransformer
+from pyro_causalnf.flows.triangular import Edits
+from pyro_causalnf.graph import CausalGraph
+
+__all__ = ["FlowNetwork"]
+
+
+class _Group(nn.Module):
+    """Nodes with a similar number of parents, whose conditioners are stacked in order of generation.
+
+    `parents` lists each member's parents as columns, padded with the column one past the last, which holds zeros.
+    """
+
+    column_index: Tensor
+    parent_index: Tensor
+
+    def __init__(self, columns: list[int], parents: list[list[int]], layers: Sequence[Conditioner]) -> None:
+        super().__init__()
+        self.columns, self.parents = columns, parents
+        self.layers = nn.ModuleList(layers)
+        self.register_buffer("column_index", torch.tensor(columns), persistent=False)
+        self.register_buffer("parent_index", torch.tensor(parents, dtype=torch.long), persistent=False)
+
+
+class FlowNetwork(nn.Module):
+    """Layers of u_i = transformer(x_i; conditioner_i(parents of x_i, context)), listed from values to noise.
+
+    Inside, columns lie on the first axis, so that each node's rows are contiguous.
+    """
+
+    restore: Tensor
+
+    def __init__(
+        self,
+        graph: CausalGraph,
+        transformer: AffineTransformer,
+        hidden: Sequence[int],
+        activation: Callable[[Tensor], Tensor],
+        context_dim: int = 0,
+        depth: int = 1,
+    ) -> None:
+        super().__init__()
+        if not isinstance(hidden, Sequence) or not all(isinstance(width, int) and width > 0 for width in hidden):
+            raise ValueError(f"hidden must list positive layer widths, such as (32, 32), not {hidden!r}.")
+        self.transformer, self.depth = transformer, depth
+        position = {node: column for column, node in enumerate(graph.nodes)}
+        parents = [[position[parent] for parent in graph.parents(node)] for node in graph.nodes]
+        generation = {position[node]: age for age, nodes in enumerate(graph.generations) for node in nodes}
+        by_size = defaultdict(list)
+        for column in generation:
+            by_size[_size_class(len(parents[column]))].append(column)
+
+        self.groups = nn.ModuleList()
+        steps = []
+        for columns in by_size.values():
+            fan_ins = [len(parents[column]) for column in columns]
+            padded = [parents[column] + [len(parents)] * (max(fan_ins) - len(parents[column])) for column in columns]
+            layers = [Conditioner(fan_ins, context_dim, hidden, transformer.size, activation) for _ in range(depth)]
+            start = 0
+            for age, members in groupby(columns, generation.get):
+                stop = start + len(list(members))
+                steps.append((age, len(self.groups), start, stop))
+                start = stop
+            self.groups.append(_Group(columns, padded, layers))
+        self.steps = [(group, slice(start, stop)) for _, group, start, stop in sorted(steps)]
+        stacked = [column for columns in by_size.values() for column in columns]
+        self.register_buffer("restore", torch.tensor(stacked).argsort(), persistent=False)
+
+    def normalize(self, x: Tensor, context: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Return the noise and each column's log-slope. All nodes of a group run at once."""
+        values, total = _by_column(x, context), None
+        for layer in range(self.depth):
+            padded = torch.cat([values, torch.zeros_like(values[:1])])
+            noises, log_slopes = [], []
+            for group in self._groups():
+                parents = padded.index_select(0, group.parent_index.flatten())
+                parents = parents.reshape(group.parent_index.shape + values.shape[1:])
+                own = padded.index_select(0, group.column_index)
+                noise, log_slope = self.transformer.normalize(group.layers[layer](parents, context), own)
+                noises.append(noise)
+                log_slopes.append(log_slope.expand_as(noise))
+            values, slopes = (torch.cat(parts).index_select(0, self.restore) for parts in (noises, log_slopes))
+            total = slopes if total is None else total + slopes
+        return values.movedim(0, -1), cast(Tensor, total).movedim(0, -1)
+
+    def generate(self, u: Tensor, edits: Edits, context: Tensor | None = None) -> Tensor:
+        """Return the values, a generation at a time, running each node's conditioners once."""
+        noise = _by_column(u, context).contiguous().unbind()
+        # What each layer's conditioners read, by column. Layer 0 reads the values themselves.
+        known = [{len(noise): u.new_zeros(())} for _ in range(self.depth)]
+        groups = self._groups()
+        for index, members in self.steps:
+            group = groups[index]
+            columns = group.columns[members]
+            reads = [parent for parents in group.parents[members] for parent in parents]
+            values, used = [noise[column] for column in columns], []
+            for layer in reversed(range(self.depth)):
+                stacked = torch.stack(torch.broadcast_tensors(*values, *(known[layer][parent] for parent in reads)))
+                own, parents = stacked[: len(columns)], stacked[len(columns) :]
+                parents = parents.reshape(len(columns), len(reads) // len(columns), *own.shape[1:])
+                used.insert(0, group.layers[layer](parents, context, members))
+                values = list(self.transformer.generate(used[0], own).unbind())
+                known[layer].update(zip(columns, values, strict=True))
+            for member, column in enumerate(columns):
+                if column in edits:
+                    known[0][column] = value = edits[column](values[member])
+                    # Later nodes also read this column inside the deeper layers: pin its noise there.
+                    for layer in range(1, self.depth):
+                        value, _ = self.transformer.normalize(used[layer - 1][:, member], value)
+                        known[layer][column] = value
+        return torch.stack(torch.broadcast_tensors(*(known[0][column] for column in range(len(noise))))).movedim(0, -1)
+
+    def parameters_of(self, column: int, parents: Sequence[Tensor]) -> Tensor:
+        """Return the first layer's transformer parameters `(size, *batch)` for one column, given its parents."""
+        group = next(group for group in self._groups() if column in group.columns)
+        member = group.columns.index(column)
+        zero = next(group.parameters()).new_zeros(())
+        padding = [zero] * (1 + len(group.parents[member]) - len(parents))
+        stacked = torch.stack(torch.broadcast_tensors(*(parent.to(zero.dtype) for parent in parents), *padding))
+        return group.layers[0](stacked[None, :-1], None, slice(member, member + 1))[:, 0]
+
+    def _groups(self) -> list[_Group]:
+        return cast(list[_Group], list(self.groups))
+
+
+def _size_class(parents: int) -> int:
+    """Class nodes by 0, up to 8, up to 32, ... parents, which bounds the padding by a multiple of the edges."""
+    return parents and max(1, (parents - 1).bit_length() // 2)
+
+
+def _by_column(tensor: Tensor, context: Tensor | None) -> Tensor:
+    if context is not None:
+        tensor = tensor.expand(*torch.broadcast_shapes(tensor.shape[:-1], context.shape[:-1]), -1)
+    return tensor.movedim(-1, 0)

@@ -1,0 +1,66 @@
+"""The interface of a transform that can be intervened on in one sweep."""
+
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Mapping
+
+from torch import Tensor
+from torch.distributions import Transform, constraints
+from torch.utils.weak import WeakIdKeyDictionary
+
+from pyro_causalnf.errors import listing
+from pyro_causalnf.graph import CausalGraph
+
+__all__ = ["Edits", "TriangularTransform"]
+
+Edits = Mapping[int, Callable[[Tensor], Tensor]]
+"""By column, a function from the value the column would have had to the value it gets."""
+
+# `TransformedDistribution.log_prob` asks for the noise, then for the Jacobian. The second answer waits here for as
+# long as that noise tensor lives. A cache on the transform would outlive an optimizer step and break deepcopy.
+_JACOBIANS = WeakIdKeyDictionary()
+
+
+class TriangularTransform(Transform, ABC):
+    """A bijection from noise u to values x, in which each column depends only on earlier ones.
+
+    Attributes:
+        graph: The causal graph.
+        nodes: The names of the columns, in causal order.
+    """
+
+    domain = constraints.real_vector
+    codomain = constraints.real_vector
+    bijective = True
+    graph: CausalGraph
+    nodes: tuple[Hashable, ...]
+
+    @abstractmethod
+    def normalize(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the noise of `x`, and log |du_i / dx_i| for each column."""
+
+    @abstractmethod
+    def generate(self, u: Tensor, edits: Edits) -> Tensor:
+        """Map noise to values, editing each listed column before later ones read it."""
+
+    def log_abs_det_jacobian(self, u: Tensor, x: Tensor) -> Tensor:
+        transform, source, log_slopes = _JACOBIANS.pop(u, (None, None, None))
+        if transform is None or transform() is not self or source() is not x:
+            _, log_slopes = self.normalize(self._columns(x))
+        return -log_slopes.sum(-1)
+
+    def _call(self, u: Tensor) -> Tensor:
+        return self.generate(self._columns(u), {})
+
+    def _inverse(self, x: Tensor) -> Tensor:
+        u, log_slopes = self.normalize(self._columns(x))
+        _JACOBIANS[u] = weakref.ref(self), weakref.ref(x), log_slopes
+        return u
+
+    def _columns(self, tensor: Tensor) -> Tensor:
+        if tensor.shape[-1:] != (len(self.nodes),):
+            raise ValueError(
+                f"Expected a last axis of {len(self.nodes)} columns, in the order {listing(self.nodes)}, "
+                f"but the shape is {tuple(tensor.shape)}."
+            )
+        return tensor
