@@ -9,6 +9,8 @@ import pandas as pd
 
 __all__ = ["Table", "assemble", "backend_of", "from_pandas", "named_columns", "series_from_pandas", "to_pandas"]
 
+_FEW_ROWS = 1000
+
 Table: TypeAlias = Any
 """A pandas or Polars DataFrame, or a pyarrow Table. Queries also take one row as a Series or a dict."""
 
@@ -72,7 +74,11 @@ def named_columns(frame: pd.DataFrame, nodes: Collection[str]) -> dict[str, pd.S
 
 
 def assemble(arrays: Iterable[Any], columns: pd.Index, index: pd.Index) -> pd.DataFrame:
-    """Put arrays side by side, with no copying, no alignment and no change of dtype."""
+    """Put arrays side by side, with no alignment and no change of dtype."""
+    arrays = list(arrays)
+    # For a few rows, pandas' work per column costs more than copying them into one block.
+    if len(index) <= _FEW_ROWS and all(isinstance(array, np.ndarray) and array.dtype == float for array in arrays):
+        return pd.DataFrame(np.array(arrays).T, index, columns, copy=False)
     # pandas would turn a bare array of objects into strings.
     kept = (pd.Series(array, dtype=object) if array.dtype.type is np.object_ else array for array in arrays)
     frame = pd.DataFrame(dict(enumerate(kept)), copy=False)

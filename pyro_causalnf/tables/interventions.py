@@ -1,6 +1,7 @@
 """Read `do=` in a table's own terms, and restate it for the tensor sweeps."""
 
 from collections.abc import Callable, Hashable, Mapping
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -10,14 +11,14 @@ from pandas.api.types import is_list_like
 from torch import Tensor
 from torch.distributions import Distribution
 
-from pyro_causalnf.handlers.interventions import Intervention, named
+from pyro_causalnf.handlers.interventions import Intervention, intervened_value, named
 from pyro_causalnf.mechanisms import Domain
 from pyro_causalnf.mechanisms.levels import over_levels
 from pyro_causalnf.tables.columns import Column, DequantizedColumn, NumericColumn
 from pyro_causalnf.tables.rowwise import per_row
 from pyro_causalnf.tables.schema import Schema
 
-__all__ = ["Do", "at_rows", "read_do"]
+__all__ = ["Do", "at_rows", "keeping_noise", "read_do"]
 
 Do: TypeAlias = Mapping[Any, Any]
 """For each node to set: a value, one value per row, a function of the natural values, or a distribution."""
@@ -39,6 +40,17 @@ def at_rows(do: Mapping[str, Intervention], rows: slice | Tensor) -> dict[str, I
     return {node: given[rows] if isinstance(given, Tensor) and given.dim() else given for node, given in do.items()}
 
 
+def keeping_noise(schema: Schema, do: Mapping[str, Intervention]) -> dict[str, Intervention]:
+    """Let dequantized nodes keep each row's uniform noise, so that setting the factual value changes nothing."""
+
+    def keep(node: str, natural: Tensor) -> Tensor:
+        return intervened_value(node, do[node], natural).floor() + natural % 1
+
+    return {
+        node: partial(keep, node) if isinstance(schema.columns[node], DequantizedColumn) else do[node] for node in do
+    }
+
+
 def _read(column: Column, given: Any, index: pd.Index, device: torch.device, by_label: bool) -> Intervention:
     what = f"do[{column.label!r}]"
     if isinstance(given, Mapping):
@@ -53,9 +65,7 @@ def _read(column: Column, given: Any, index: pd.Index, device: torch.device, by_
         return _on_tensors(column, given)
     if is_list_like(given) and getattr(given, "ndim", 1):
         return _encoded(column, per_row(given, index, what, by_label), device)
-    value = _encoded(column, pd.Series([given.item() if hasattr(given, "item") else given]), device)[0]
-    # Keeping each row's own dequantisation noise makes setting a node to its factual value change nothing.
-    return (lambda natural: value.floor() + natural % 1) if isinstance(column, DequantizedColumn) else value
+    return _encoded(column, pd.Series([given.item() if hasattr(given, "item") else given]), device)[0]
 
 
 def _encoded(column: Column, cells: pd.Series, device: torch.device) -> Tensor:

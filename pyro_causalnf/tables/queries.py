@@ -14,7 +14,7 @@ from pyro_causalnf.handlers.interventions import Intervention, is_function
 from pyro_causalnf.seeding import seeded
 from pyro_causalnf.tables.columns import LabelledColumn
 from pyro_causalnf.tables.frames import Table, assemble, backend_of, from_pandas, series_from_pandas, to_pandas
-from pyro_causalnf.tables.interventions import Do, at_rows, read_do
+from pyro_causalnf.tables.interventions import Do, at_rows, keeping_noise, read_do
 from pyro_causalnf.tables.model import TableModel
 from pyro_causalnf.tables.results import Results
 from pyro_causalnf.tables.support import warn_if_impossible
@@ -24,7 +24,6 @@ from pyro_causalnf.training.gaps import complete, marginal_log_prob
 __all__ = ["abduct", "counterfactual", "impute", "log_prob", "sample"]
 
 
-@torch.no_grad()
 def sample(
     model: TableModel,
     n: int,
@@ -47,11 +46,11 @@ def sample(
     """
     n, wanted = _count(n, "n", least=0), _wanted(model, outcomes)
     results = Results(model, n)
-    with seeded(seed, model.device):
+    with torch.no_grad(), seeded(seed, model.device):
         settings = read_do(model.schema, do, pd.RangeIndex(n), model.device, by_label=False)
         model.graph.check_intervention(settings, wanted)
         for rows in model.chunks(n):
-            world = model.simulate(rows.stop - rows.start, at_rows(settings, rows))
+            world = model.simulate(rows.stop - rows.start, keeping_noise(model.schema, at_rows(settings, rows)))
             results.write(rows, world, wanted)
             results.witness(world, settings, {})
     results.warn()
@@ -59,7 +58,6 @@ def sample(
     return from_pandas(assemble(arrays, model.schema.labels(wanted), pd.RangeIndex(n)), model.schema.backend)
 
 
-@torch.no_grad()
 def counterfactual(
     model: TableModel,
     data: Table,
@@ -85,7 +83,7 @@ def counterfactual(
         A table with the index, names, dtypes and library of `data`. A dtype is widened if it cannot hold the answer.
     """
     frame, wanted = to_pandas(data), _wanted(model, outcomes)
-    with seeded(seed, model.device):
+    with torch.no_grad(), seeded(seed, model.device):
         settings = read_do(model.schema, do, frame.index, model.device)
         model.graph.check_intervention(settings, wanted)
         if num_samples is not None:
@@ -95,7 +93,7 @@ def counterfactual(
         for rows, observed in _encoded_chunks(model, cells):
             gaps = observed.gaps()
             factual = complete(model, observed).values if gaps else observed.values
-            world = model.propagate(factual, at_rows(settings, rows))
+            world = model.propagate(factual, keeping_noise(model.schema, at_rows(settings, rows)))
             results.write(rows, world, (node for node in wanted if node in changing or node in gaps), cells)
             results.witness(world, settings, factual)
     results.warn()
@@ -113,7 +111,6 @@ def impute(model: TableModel, data: Table, *, num_samples: int | None = None, se
     return counterfactual(model, data, {}, num_samples=num_samples, seed=seed)
 
 
-@torch.no_grad()
 def log_prob(model: TableModel, data: Table, do: Do | None = None, *, seed: int | None = 0) -> Any:
     """Return each row's log-probability as a Series: a density in the data's units, or a mass where discrete.
 
@@ -125,7 +122,7 @@ def log_prob(model: TableModel, data: Table, do: Do | None = None, *, seed: int 
     """
     frame = to_pandas(data)
     total = np.empty(len(frame))
-    with seeded(seed, model.device):
+    with torch.no_grad(), seeded(seed, model.device):
         settings = read_do(model.schema, do, frame.index, model.device)
         model.graph.check_intervention(settings)
         for rows, observed in _encoded_chunks(model, model.schema.find(frame)):
@@ -133,7 +130,6 @@ def log_prob(model: TableModel, data: Table, do: Do | None = None, *, seed: int 
     return series_from_pandas(pd.Series(total, frame.index, name="log_prob", copy=False), backend_of(data))
 
 
-@torch.no_grad()
 def abduct(model: TableModel, data: Table, *, seed: int | None = None) -> Table:
     """Return each row's exogenous noise, which is standard normal and independent if the model is right.
 
@@ -143,7 +139,7 @@ def abduct(model: TableModel, data: Table, *, seed: int | None = None) -> Table:
     frame = to_pandas(data)
     labels = {node: _noise_labels(model, node) for node in model.schema.columns}
     noise = {node: np.empty((len(names), len(frame))) for node, names in labels.items()}
-    with seeded(seed, model.device):
+    with torch.no_grad(), seeded(seed, model.device):
         for rows, observed in _encoded_chunks(model, model.schema.find(frame)):
             for node, drawn in model.infer_noise(complete(model, observed).values).items():
                 noise[node][:, rows] = drawn.reshape(len(observed), -1).T.cpu().numpy()

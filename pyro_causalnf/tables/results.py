@@ -66,19 +66,23 @@ class Results:
 
         def array(node: str) -> Any:
             if node in cells and node not in self.values:
-                return cells[node].array.copy()
+                return _copied(cells[node])
             values = self.values.get(node, np.empty(0))
             return schema.columns[node].decode(values, cells[node].dtype if node in cells else None)
 
         if not keep_others:
             return assemble(map(array, nodes), schema.labels(nodes), frame.index)
         arrays = [
-            array(str(label)) if str(label) in cells else frame.iloc[:, at].array.copy()
+            array(str(label)) if str(label) in cells else _copied(frame.iloc[:, at])
             for at, label in enumerate(frame.columns)
         ]
         absent = [node for node in nodes if node not in cells]
         columns = frame.columns.append(schema.labels(absent)) if absent else frame.columns
         return assemble([*arrays, *map(array, absent)], columns, frame.index)
+
+
+def _copied(cells: pd.Series) -> Any:
+    return cells.to_numpy(copy=True) if isinstance(cells.dtype, np.dtype) else cells.array.copy()
 
 
 def _joined(parts: Sequence[Values]) -> Values:

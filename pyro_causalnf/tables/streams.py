@@ -99,14 +99,12 @@ class Survey:
 
 def survey(stream: Stream, weights: Any, seed: int, cluster: Cluster) -> Survey:
     """Read the stream once. Every process of the cluster gets the same sample."""
-    generator = np.random.default_rng([seed % 2**64, cluster.rank])
     kept: list[pd.DataFrame] = []
     sums, cutoff = np.zeros(3), 1.0
     for frame in stream:
         weight = Study.read(frame, (), weights, None).weight
         sums += (len(frame), 1, 1) if weight is None else (len(frame), weight.sum(), weight @ weight)
-        # The rows with the lowest random keys are a uniform sample, however they were batched.
-        kept.append(_thinned(frame.set_axis(generator.random(len(frame))), cutoff))
+        kept.append(_thinned(_keyed(frame, seed), cutoff))
         if sum(map(len, kept)) > 2 * stream.batch_rows:
             merged, cutoff = _merged(kept, stream.batch_rows)
             kept = [merged]
@@ -117,9 +115,18 @@ def survey(stream: Stream, weights: Any, seed: int, cluster: Cluster) -> Survey:
     return Survey(sample, shares[0][2], int(rows), int(sums[0]), total / squares if squares else 1.0)
 
 
+def _keyed(frame: pd.DataFrame, seed: int) -> pd.DataFrame:
+    """Index and sort the rows by random keys, of which the lowest make a uniform sample.
+
+    The keys are seeded by the batch itself, so they are the same whichever process reads it.
+    """
+    digest = pd.util.hash_pandas_object(frame.iloc[:: len(frame) // 16 + 1], index=False).tolist()
+    return frame.set_axis(np.random.default_rng([seed % 2**64, *digest]).random(len(frame))).sort_index()
+
+
 def _merged(frames: list[pd.DataFrame], size: int) -> tuple[pd.DataFrame, float]:
-    frame = pd.concat(frames)
-    cutoff = float(np.partition(frame.index, size)[size]) if len(frame) > size else 1.0
+    frame = pd.concat(frames).sort_index()
+    cutoff = float(frame.index[size]) if len(frame) > size else 1.0
     return _thinned(frame, cutoff), cutoff
 
 

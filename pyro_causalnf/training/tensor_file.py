@@ -38,10 +38,10 @@ def read_tensor_file(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
         raise FileNotFoundError(f"There is no file at {str(path)!r}.")
     try:
         with safetensors.safe_open(path, framework="pt") as file:
-            # The copies outlive the memory map, so the file may be replaced afterwards.
-            return json.loads((file.metadata() or {})[_KEY]), {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
-    except (safetensors.SafetensorError, KeyError, ValueError) as error:
-        reason = "it has no record of a model" if isinstance(error, KeyError) else error
-        raise ValueError(
-            f"{str(path)!r} is truncated, damaged, or not a file that pyro_causalnf saved ({reason})."
-        ) from None
+            record = json.loads((file.metadata() or {}).get(_KEY, "null"))
+            if not isinstance(record, dict):
+                raise ValueError("it has no record of a model")
+            # Copies outlive the memory map, so the file may be replaced afterwards.
+            return record, {key: file.get_tensor(key).clone() for key in sorted(file.keys())}
+    except (safetensors.SafetensorError, ValueError, RecursionError) as error:
+        raise ValueError(f"{str(path)!r} is truncated, damaged, or not saved by pyro_causalnf ({error}).") from None

@@ -128,7 +128,7 @@ def _order(label: Hashable, seen: list, dtype: object, kind: Kind | None) -> lis
     if len(seen) <= 2:
         return sorted(seen, key=lambda level: (str(type(level)), level))
     if kind == "ordinal":
-        raise ValueError(f"Text has no order of its own. List the levels, lowest first: kinds={{{label!r}: {seen}}}.")
+        raise ValueError(f"Column {label!r} has no order. List the levels, lowest first: kinds={{{label!r}: {seen}}}.")
     return None
 
 

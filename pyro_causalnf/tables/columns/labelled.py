@@ -26,10 +26,7 @@ class LabelledColumn(Column):
 
     def encode(self, cells: pd.Series) -> np.ndarray:
         positions, distinct = pd.factorize(cells)
-        try:
-            codes = [self._codes[label] for label in distinct.tolist()]
-        except KeyError as error:
-            raise ValueError(f"Column {self.label!r}: {unknown('level', error.args[0], self.labels)}") from None
+        codes = map(self._code, distinct.tolist())
         return np.array([*codes, np.nan])[positions]  # a missing cell has position -1
 
     def decode(self, values: np.ndarray, dtype: Any = None) -> Any:
@@ -38,6 +35,13 @@ class LabelledColumn(Column):
 
     def describe(self) -> str:
         return listing(self.labels, limit=6)
+
+    def _code(self, label: Hashable) -> int:
+        # Survey codes are often stored as text, so 1 may name the level "1".
+        code = self._codes.get(label, self._codes.get(str(label)))
+        if code is None:
+            raise ValueError(f"Column {self.label!r}: {unknown('level', label, self.labels)}")
+        return code
 
     @cached_property
     def _codes(self) -> dict[Hashable, int]:

@@ -1,0 +1,108 @@
+import json
+import os
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pyro.distributions as dist
+import pytest
+import safetensors.torch
+import torch
+from pandas.testing import assert_frame_equal
+
+import pyro_causalnf as cnf
+from pyro_causalnf.graph import CausalGraph
+from pyro_causalnf.tables.storage import FORMAT_VERSION
+from pyro_causalnf.training.tensor_file import read_tensor_file, write_tensor_file
+
+SAVED = Path(__file__).with_name("saved")
+
+
+@pytest.fixture
+def path(mixed_model, tmp_path):
+    mixed_model.save(tmp_path / "model.cnf")
+    return tmp_path / "model.cnf"
+
+
+def test_a_loaded_model_gives_the_same_answers(mixed_model, mixed, path):
+    loaded = cnf.load(str(path))
+    assert (repr(loaded), loaded.graph, loaded.setup) == (repr(mixed_model), mixed_model.graph, mixed_model.setup)
+    for query in (lambda m: m.sample(50, seed=0), lambda m: m.counterfactual(mixed, {"t": True}, seed=0)):
+        assert_frame_equal(query(loaded), query(mixed_model), check_exact=True)
+
+
+@pytest.mark.parametrize("dequantize", [False, True])
+def test_odd_labels_and_dtypes_are_saved(mixed, tmp_path, dequantize):
+    data = pd.DataFrame(
+        {
+            0: pd.cut(mixed.z, 3),
+            "a/b é": mixed.colour.astype(object),
+            "arrow": mixed.colour.convert_dtypes(dtype_backend="pyarrow"),
+            "count": mixed.visits.astype("int16[pyarrow]"),
+            "flag": mixed.t.astype(object),
+        }
+    )[:100]
+    model = cnf.fit(data, CausalGraph(nodes=data.columns), dequantize=dequantize, progress=False)
+    model.save(tmp_path / "model")
+    drawn = cnf.load(tmp_path / "model").sample(20, seed=0)
+    assert_frame_equal(drawn, model.sample(20, seed=0))
+    assert drawn.dtypes.equals(data.dtypes)
+
+
+@pytest.mark.parametrize("answers", sorted(SAVED.glob("*.json")), ids=lambda path: path.stem)
+def test_files_of_earlier_releases_give_their_recorded_answers(answers):
+    model, recorded = cnf.load(answers.with_suffix(".safetensors")), json.loads(answers.read_text())
+    rows = pd.DataFrame(recorded["rows"])
+    np.testing.assert_allclose(model.log_prob(rows), recorded["log_prob"], rtol=1e-6)
+    np.testing.assert_allclose(model.counterfactual(rows, recorded["do"]).y, recorded["y"], rtol=1e-6)
+
+
+def test_the_current_format_has_a_fixture():
+    assert (SAVED / f"format_{FORMAT_VERSION}.json").exists()
+
+
+def test_no_training_rows_are_saved(mixed, path):
+    record, tensors = read_tensor_file(path)
+    numbers = torch.cat([tensor.flatten().double() for tensor in tensors.values()]).numpy()
+    leaked = [value for value in mixed.z if value in numbers or repr(value) in str(record)]
+    assert set(leaked) <= {mixed.z.min(), mixed.z.max()} and b"person" not in path.read_bytes()
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda content: b"",
+        lambda content: content[:100],
+        lambda content: content[:-8],
+        lambda content: content[:-1] + bytes([content[-1] ^ 1]),
+        lambda content: content.replace(b"green", b"grren"),
+        lambda content: pickle.dumps({"a": 1}),
+        lambda content: safetensors.torch.save({"weight": torch.ones(2)}),
+        lambda content: safetensors.torch.save({}, {"pyro_causalnf": "[]"}),
+    ],
+)
+def test_a_spoilt_or_foreign_file_is_refused(path, spoil):
+    path.write_bytes(spoil(path.read_bytes()))
+    with pytest.raises(ValueError, match=r"model\.cnf.*damaged"):
+        cnf.load(path)
+
+
+def test_a_newer_file_is_refused(path):
+    record, tensors = read_tensor_file(path)
+    write_tensor_file(path, record | {"version": FORMAT_VERSION + 1}, tensors)
+    with pytest.raises(ValueError, match=r"newer.*Upgrade"):
+        cnf.load(path)
+
+
+def test_a_failed_save_leaves_the_old_file(chain_model, path, monkeypatch):
+    def fail(descriptor):
+        raise OSError("disk full")
+
+    before = path.read_bytes()
+    monkeypatch.setattr(os, "fsync", fail)
+    with pytest.raises(OSError, match="disk full"):
+        chain_model.save(path)
+    with pytest.raises(TypeError, match="Cannot save node 'a'"):
+        chain_model.replace("a", lambda _: dist.Normal(0.0, 1.0)).save(path)
+    assert path.read_bytes() == before and list(path.parent.iterdir()) == [path]

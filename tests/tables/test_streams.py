@@ -1,0 +1,119 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import pyro_causalnf as cnf
+from pyro_causalnf.training import trainer
+
+GRAPH = [("a", "b"), ("b", "c")]
+
+WORKER = """
+import sys
+import torch.distributed
+import pyro_causalnf as cnf
+
+folder, rank = sys.argv[1], int(sys.argv[2])
+cnf.tables.streams.SAMPLE_ROWS = 500
+torch.distributed.init_process_group("gloo", init_method=f"file://{folder}/meeting", rank=rank, world_size=2)
+model = cnf.fit(f"{folder}/rows.parquet", [("a", "b"), ("b", "c")], distributed=True, checkpoint=f"{folder}/steps")
+model.save(f"{folder}/{rank}.cnf")
+torch.distributed.destroy_process_group()
+"""
+
+
+@pytest.fixture(autouse=True)
+def small_samples(monkeypatch):
+    monkeypatch.setattr("pyro_causalnf.tables.streams.SAMPLE_ROWS", 500)
+
+
+@pytest.fixture
+def parquet(chain, tmp_path):
+    # Sorted rows make every batch, and every process's share, unlike the whole.
+    chain.sort_values("b").to_parquet(tmp_path / "rows.parquet", row_group_size=1500)
+    return tmp_path / "rows.parquet"
+
+
+def gap(model, other, rows):
+    return (model.log_prob(rows) - other.log_prob(rows)).abs().mean()
+
+
+def test_a_stream_gives_the_fit_of_the_whole_table(chain, chain_model, parquet):
+    for source in (parquet, lambda: (chain[start::3] for start in range(3)), [chain[:10], chain[:0], chain[10:]]):
+        model = cnf.fit(source, GRAPH, progress=False)
+        assert model.setup.rows == 4000 and gap(model, chain_model, chain[["a", "b", "c"]]) < 0.003
+
+
+def test_what_only_one_late_row_shows_is_not_missed(rng):
+    data = pd.DataFrame({"x": rng.choice(["u", "v"], 5000), "y": rng.poisson(20, 5000).astype(float), "z": 0})
+    data.iloc[4321], data.iloc[4322, 1] = ("w", -3.0, 1), 20.5
+    model = cnf.fit([data], [("x", "y"), ("x", "z")], progress=False)
+    assert model.kinds == {"x": "categorical", "y": "continuous", "z": "binary"}
+    assert np.isfinite(model.log_prob(data)).all()
+
+
+def test_a_stream_with_gaps_weights_and_experiments(chain, rng):
+    data = chain.assign(w=np.where(chain.b > 0, 2.0, 1.0), arm=None)
+    data = data[rng.random(4000) < 1 / data.w]
+    data.loc[rng.random(len(data)) < 0.5 * (data.b > 0), "a"] = np.nan
+    data.loc[data.index[:500], ["c", "arm"]] = 9.0, "c"
+    drawn = cnf.fit([data], GRAPH, weights="w", intervened="arm", progress=False).sample(50_000, seed=0)
+    np.testing.assert_allclose(drawn.mean() / drawn.std(), 0, atol=0.06)
+
+
+def test_a_stream_that_cannot_be_read_twice_is_refused(chain, tmp_path):
+    once = iter([chain[:100]])
+    with pytest.raises(TypeError, match="twice"):
+        cnf.fit(once, GRAPH)
+    with pytest.raises(ValueError, match="100 rows when first read, and then 0"):
+        cnf.fit(lambda: once, GRAPH, progress=False)
+    chain.to_csv(tmp_path / "rows.csv")
+    with pytest.raises(ValueError, match="not Parquet"):
+        cnf.fit(tmp_path / "rows.csv", GRAPH)
+
+
+@pytest.mark.parametrize(
+    ("step", "has_gaps"), [("fit_mechanism", False), ("refit_mechanism", False), ("complete", True)]
+)
+def test_an_interrupted_fit_resumes(chain, tmp_path, monkeypatch, step, has_gaps):
+    data = chain[:400].assign(a=chain.a.mask(chain.index < 20)) if has_gaps else [chain[:1000]]
+    calls, original, limit = [], getattr(trainer, step), [0 if has_gaps else 2]
+
+    def interruptible(*arguments):
+        if len(calls) == limit[0]:
+            raise KeyboardInterrupt
+        calls.append(step)
+        return original(*arguments)
+
+    straight = cnf.fit(data, GRAPH, progress=False)
+    monkeypatch.setattr(trainer, step, interruptible)
+    with pytest.raises(KeyboardInterrupt):
+        cnf.fit(data, GRAPH, checkpoint=tmp_path, progress=False)
+    limit[0] = None
+    resumed = cnf.fit(data, GRAPH, checkpoint=tmp_path, progress=False)
+    assert len(calls) == (1 if has_gaps else 3) and gap(resumed, straight, chain) < 1e-12
+
+
+def test_a_checkpoint_of_other_data_is_not_used(chain, tmp_path):
+    cnf.fit(chain[:200], GRAPH, checkpoint=tmp_path, progress=False)
+    model = cnf.fit(chain[:200] + 100 * np.eye(200, 4), GRAPH, checkpoint=tmp_path, progress=False)
+    assert gap(model, cnf.fit(chain[:200] + 100 * np.eye(200, 4), GRAPH, progress=False), chain) == 0
+
+
+def test_two_processes_agree_with_one(chain, parquet, tmp_path):
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"}
+    commands = ([sys.executable, "-c", WORKER, str(tmp_path), str(rank)] for rank in range(2))
+    workers = [subprocess.Popen(command, env=environment, cwd=Path(cnf.__file__).parents[1]) for command in commands]
+    try:
+        assert [worker.wait(timeout=300) for worker in workers] == [0, 0]
+    finally:
+        for worker in workers:
+            worker.kill()
+    first, second = (cnf.load(tmp_path / f"{rank}.cnf") for rank in range(2))
+    assert first.setup.rows == 4000 and gap(first, second, chain) == 0
+    assert gap(first, cnf.fit(parquet, GRAPH, progress=False), chain) < 1e-6
