@@ -1,8 +1,31 @@
 """Causal normalizing flows for Pyro."""
 
+from pyro_causalnf import noise, plots
 from pyro_causalnf.errors import CausalWarning
 from pyro_causalnf.flows import CAREFL, CausalFlow, ConditionalCausalFlow
+from pyro_causalnf.graph import CausalGraph, UnidentifiedError, read_graph
+from pyro_causalnf.handlers import abduct, counterfactual, do, exogenous
 from pyro_causalnf.mechanisms import Domain
 from pyro_causalnf.model import FlowSCM, fit, load
+from pyro_causalnf.scm import StructuralModel
 
-__all__ = ["CAREFL", "CausalFlow", "CausalWarning", "ConditionalCausalFlow", "Domain", "FlowSCM", "fit", "load"]
+__all__ = [
+    "CAREFL",
+    "CausalFlow",
+    "CausalGraph",
+    "CausalWarning",
+    "ConditionalCausalFlow",
+    "Domain",
+    "FlowSCM",
+    "StructuralModel",
+    "UnidentifiedError",
+    "abduct",
+    "counterfactual",
+    "do",
+    "exogenous",
+    "fit",
+    "load",
+    "noise",
+    "plots",
+    "read_graph",
+]

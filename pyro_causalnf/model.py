@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from pyro_causalnf.diagnostics import checks
+from pyro_causalnf.estimators import fairness
 from pyro_causalnf.graph import GraphLike, as_graph
 from pyro_causalnf.handlers.interventions import named
 from pyro_causalnf.tables import Table, TableModel, queries, storage
@@ -31,6 +33,8 @@ class FlowSCM(TableModel):
     log_prob = queries.log_prob
     abduct = queries.abduct
     save = storage.save
+    check = checks.check
+    unfairness = fairness.unfairness
 
 
 def fit(

@@ -1,0 +1,102 @@
+"""Check a fitted model against a table."""
+
+import math
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from pyro_causalnf.diagnostics.checks.held_out import held_out_fit
+from pyro_causalnf.diagnostics.checks.noise_tests import NoiseTests
+from pyro_causalnf.diagnostics.checks.report import Checks
+from pyro_causalnf.errors import listing
+from pyro_causalnf.seeding import seeded
+from pyro_causalnf.tables import Table, TableModel
+from pyro_causalnf.training.dataset import Dataset
+from pyro_causalnf.training.gaps import complete
+
+__all__ = ["check"]
+
+MIN_ROWS = 30
+MAX_ROWS = 20_000
+# No model is exact, so enough rows make any test reject. Departures smaller than this correlation are not reported.
+MIN_SIZE = 0.05
+
+
+@torch.no_grad()
+def check(
+    model: TableModel,
+    data: Table,
+    *,
+    alpha: float = 0.05,
+    held_out: bool | None = None,
+    weights: Any = None,
+    intervened: Any = None,
+    seed: int | None = 0,
+) -> Checks:
+    """Test what the model claims: that each node's noise has its stated law, and is independent of all before it.
+
+    A dependence between nodes that no edge joins points at a missing edge or a hidden common cause. A hidden cause of
+    two nodes that an edge already joins cannot be seen in any table.
+
+    Args:
+        data: The training table, or new rows. Of more than 20,000 rows, a random 20,000 are used.
+        alpha: The chance of any finding at all, over all nodes and tests, if the model is right.
+        held_out: Whether the rows are new to the model. By default they are taken to be, unless the table has the
+            training table's length, ranges and shares. On training rows, the fit is scored by cross-validation.
+        weights: As for `fit`. The default is the column that `fit` used.
+        intervened: As for `fit`. The default is the column that `fit` used.
+        seed: For the noise of discrete and missing cells, which is drawn.
+    """
+    if not 0 < alpha < 1:
+        raise ValueError(f"alpha must lie between 0 and 1, not {alpha}.")
+    for name, given in {"weights": weights, "intervened": intervened}.items():
+        if given is None and getattr(model.setup, name) is True:
+            raise ValueError(f"The model was fitted with {name}, so pass {name}= for these rows too.")
+    with seeded(seed, model.device):
+        table = model.dataset(data, weights, intervened)
+        if absent := [node for node, gaps in table.gaps().items() if gaps.all()]:
+            raise KeyError(f"The check needs values of every node, but the table has none for {listing(absent)}.")
+        observed = _sampled(table)
+        held_out = not _is_training_table(model, table) if held_out is None else held_out
+        filled = complete(model, observed)
+        noise = NoiseTests(model, filled)
+        fit = held_out_fit(model, observed, filled, cross_validate=not held_out)
+    # On other rows than its own, even a right model is off by its estimation error, which adds to the rows' own.
+    are_own_rows = not held_out and table.weight is None
+    telling_rows = len(filled) if are_own_rows else 1 / (1 / len(filled) + 1 / model.setup.rows)
+    tests = _judged(noise.run(telling_rows), alpha)
+    return Checks(fit, tests, noise.ranks, len(filled), held_out, alpha)
+
+
+def _sampled(table: Dataset) -> Dataset:
+    """Take unweighted rows in random order. Thinning by weight leaves a plain sample of the weighted population."""
+    rows = torch.randperm(len(table), device=table.device)
+    if table.weight is not None:
+        rows = rows[torch.rand_like(table.weight) * table.weight.max() < table.weight[rows]]
+    if len(rows) < MIN_ROWS:
+        thinned = "" if table.weight is None else " after thinning by weight"
+        raise ValueError(f"The check needs at least {MIN_ROWS} rows, but has {len(rows)}{thinned}.")
+    return Dataset(table.values, None, table.excluded)[rows[:MAX_ROWS]]
+
+
+def _is_training_table(model: TableModel, table: Dataset) -> bool:
+    """Compare the table with all that the model remembers of its own: its length, ranges and shares of levels."""
+    if len(table) != model.setup.rows:
+        return False
+    for node, values in table.values.items():
+        column, shown = model.schema.columns[node], values[~values.isnan()]
+        if column.shares and not math.isclose(shown.mean(), np.dot(column.shares, column.domain.levels), abs_tol=1e-9):
+            return False
+        if column.kind in ("continuous", "integer") and tuple(map(float, shown.aminmax())) != column.span:
+            return False
+    return True
+
+
+def _judged(tests: pd.DataFrame, alpha: float) -> pd.DataFrame:
+    """Split `alpha` evenly among the kinds of test, and by Bonferroni's rule within each."""
+    count = tests.groupby("test")["p"].transform("size") * tests["test"].nunique()
+    tests = tests.assign(adjusted_p=(tests["p"] * count).clip(upper=1))
+    tests["flagged"] = (tests["adjusted_p"] < alpha) & (tests["size"] >= MIN_SIZE)
+    return tests.sort_values(["flagged", "size"], ascending=False, ignore_index=True)

@@ -1,0 +1,171 @@
+"""Counterfactual fairness: audit a classifier, and derive features that a sensitive node does not cause."""
+
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+from torch.distributions import Distribution
+
+from pyro_causalnf.errors import unknown
+from pyro_causalnf.mechanisms.levels import UnorderedLevels
+from pyro_causalnf.mechanisms.scalar import MonotoneDistribution, normal_log_density, normal_log_mass
+from pyro_causalnf.noise import to_noise
+from pyro_causalnf.seeding import seeded
+from pyro_causalnf.tables import Table, TableModel, queries
+from pyro_causalnf.tables.columns import Column
+from pyro_causalnf.tables.frames import to_pandas
+from pyro_causalnf.training.dataset import Dataset, chunks
+from pyro_causalnf.training.gaps import complete
+
+__all__ = ["Unfairness", "exogenous_features", "unfairness"]
+
+_BATCH_ROWS = 50_000
+
+
+@dataclass(frozen=True, eq=False)
+class Unfairness:
+    """How far a classifier's probabilities move when a sensitive node is changed, from 0 to 1.
+
+    Attributes:
+        score: The mean of `per_row`. It is 0 for a counterfactually fair classifier.
+        per_draw: The mean distance to a single counterfactual draw. Where draws are random it exceeds `score`, since it
+            also counts moves that cancel on average.
+        per_row: For each row, the distance to the mean over its counterfactual draws.
+    """
+
+    score: float
+    per_draw: float
+    per_row: pd.Series = field(repr=False)
+
+    def __float__(self) -> float:
+        return self.score
+
+
+def unfairness(
+    model: TableModel,
+    classifier: Any,
+    data: Table,
+    sensitive: Hashable,
+    *,
+    features: Iterable[Hashable] | None = None,
+    values: Iterable[Any] | None = None,
+    num_samples: int = 100,
+    seed: int | None = 0,
+) -> Unfairness:
+    """Measure a classifier's counterfactual unfairness.
+
+    With two classes and two groups, this is the mean of |P(class | row) - P(class | row, had it been in the other
+    group)|. With more classes the distance is total variation. With more groups, each row counts its largest.
+
+    Args:
+        classifier: A fitted object with scikit-learn's `predict_proba`, or else `predict`. It is given pandas frames.
+        data: The rows to audit on. Columns that are not nodes are held fixed.
+        sensitive: The node to change.
+        features: The columns that the classifier takes. The default is its `feature_names_in_`, or else all.
+        values: The values to set the node to. The default is its levels.
+        num_samples: Counterfactual draws per row, where they are random.
+        seed: Makes the draws repeatable.
+    """
+    frame, node = to_pandas(data), model.schema.node(sensitive)
+    if not len(frame) or num_samples < 1:
+        raise ValueError(f"The audit needs rows and draws, but has {len(frame)} rows and num_samples={num_samples}.")
+    columns = list(getattr(classifier, "feature_names_in_", frame.columns) if features is None else features)
+    cells = model.schema.find(frame)
+    if absent := [label for label in columns if label not in frame.columns] + [node] * (node not in cells):
+        raise KeyError(f"The audit needs a column that the table lacks. {unknown('column', absent[0], frame)}")
+    responding = {node, *model.graph.descendants(node)}
+    moving = [label for label in columns if str(label) in responding]
+    model.graph.check_intervention([node], map(str, moving))
+    has_gaps = len(cells) < len(model.nodes) or any(column.hasnans for column in cells.values())
+    is_random = has_gaps or any(_is_random(model.schema.columns[other]) for other in responding - {node})
+    draws = num_samples if is_random and moving else 1
+
+    def shifts(rows: pd.DataFrame, value: Any) -> np.ndarray:
+        # The factual rows are repeated too, so that a classifier that is itself random is averaged on both sides.
+        repeated = rows.iloc[np.arange(len(rows)).repeat(draws)].reset_index(drop=True)
+        world = repeated[columns].copy()
+        if moving:
+            world[moving] = queries.counterfactual(model, repeated, {node: value}, outcomes=moving)[moving]
+        shift = _probabilities(classifier, world) - _probabilities(classifier, repeated[columns])
+        return shift.reshape(len(rows), draws, -1)
+
+    per_row, per_draw = np.zeros(len(frame)), np.zeros(len(frame))
+    with seeded(seed, model.device):
+        for value in _levels(model.schema.columns[node]) if values is None else values:
+            others = np.flatnonzero((cells[node] != value).to_numpy(dtype=bool, na_value=True))
+            for at in (others[part] for part in chunks(len(others), _BATCH_ROWS // draws)):
+                shift = shifts(frame.iloc[at], value)
+                per_row[at] = np.maximum(per_row[at], _total_variation(shift.mean(1)))
+                per_draw[at] = np.maximum(per_draw[at], _total_variation(shift).mean(1))
+    return Unfairness(float(per_row.mean()), float(per_draw.mean()), pd.Series(per_row, frame.index, name="unfairness"))
+
+
+@torch.no_grad()
+def exogenous_features(
+    model: TableModel,
+    data: Table,
+    sensitive: Iterable[Hashable],
+    *,
+    discrete: Literal["mean", "draw"] = "mean",
+    seed: int | None = 0,
+) -> pd.DataFrame:
+    """Return the noise of every node but the sensitive ones. `preprocessing.ExogenousFeatures` explains the rest."""
+    if discrete not in ("mean", "draw"):
+        raise ValueError(unknown("value of discrete", discrete, ["mean", "draw"]))
+    frame, targets = to_pandas(data), [model.schema.node(label) for label in sensitive]
+    if not (nodes := [node for node in model.schema.columns if node not in targets]):
+        raise ValueError("Every node is sensitive, so no feature is left. Add the other columns to the graph.")
+    model.graph.check_intervention(targets)
+    features: dict[Hashable, np.ndarray] = {}
+    with seeded(seed, model.device):
+        values = complete(model, Dataset(model.encode(frame))).values
+        for node in nodes:
+            column, law = model.schema.columns[node], model.mechanism(node)(values)
+            noise = (_expected_noise if discrete == "mean" else to_noise)(law, values[node]).cpu().numpy()
+            names = [column.label] if noise.ndim == 1 else [f"{node}[{level}]" for level in _levels(column)]
+            features.update(zip(names, noise.reshape(len(frame), len(names)).T, strict=True))
+    return pd.DataFrame(features, frame.index)
+
+
+def _expected_noise(law: Distribution, value: Tensor) -> Tensor:
+    """Return the mean of the noise given the value that it produced, less the noise's own mean."""
+    if isinstance(law, UnorderedLevels):
+        # Gumbel-max: the winner's noise is higher than usual by -log p, which the losers' balance.
+        logits = law.logits.expand(*value.shape, -1)
+        won = value[..., None] == law.levels
+        return torch.where(won, -logits, logits.exp() * logits / -logits.expm1().clamp(max=-1e-300))
+    if isinstance(law, MonotoneDistribution):
+        low, high = law.noise_interval(value)
+        mass = normal_log_mass(low, high)
+        mean = (normal_log_density(low) - mass).exp() - (normal_log_density(high) - mass).exp()
+        return torch.where(high - low > 1e-6, mean, (low + high) / 2)
+    return to_noise(law, value)
+
+
+def _levels(column: Column) -> list[Any]:
+    column = getattr(column, "discrete", column)
+    if not column.domain.levels:
+        raise ValueError(f"{column.label!r} is {column.kind}, so say which values to try, as in values=[25, 60].")
+    return column.readable(np.array(column.domain.levels)).tolist()
+
+
+def _is_random(column: Column) -> bool:
+    return column.kind != "continuous" or column.domain.discrete
+
+
+def _probabilities(classifier: Any, rows: pd.DataFrame) -> np.ndarray:
+    if hasattr(classifier, "predict_proba"):
+        return np.asarray(classifier.predict_proba(rows), dtype=float)
+    if not hasattr(classifier, "predict") or not hasattr(classifier, "classes_"):
+        raise TypeError(
+            f"A {type(classifier).__name__} is no fitted classifier: it needs predict_proba, or predict and classes_."
+        )
+    return (np.asarray(classifier.predict(rows))[:, None] == np.asarray(classifier.classes_)).astype(float)
+
+
+def _total_variation(shift: np.ndarray) -> np.ndarray:
+    return np.abs(shift).sum(-1) / 2

@@ -1,0 +1,104 @@
+import numpy as np
+import pandas as pd
+import pyro.distributions as dist
+import pytest
+from scipy import stats
+
+import pyro_causalnf as cnf
+from pyro_causalnf.diagnostics.checks.smooth_tests import association, basis, uniformity
+
+CHAIN = [("a", "b"), ("b", "c")]
+
+
+def chain(n, seed, skip=0.0):
+    rng = np.random.default_rng(seed)
+    a, noise_b, noise_c = rng.normal(size=(3, n))
+    b = 2 * a + noise_b
+    return pd.DataFrame({"a": a, "b": b, "c": b + skip * a + noise_c})
+
+
+def flagged(result):
+    found = result.tests[result.tests["flagged"]]
+    return set(zip(found["node"], found["test"], found["other"].fillna(""), strict=True))
+
+
+@pytest.fixture(scope="module")
+def model():
+    return cnf.fit(chain(1000, 0), CHAIN, progress=False)
+
+
+def test_p_values_are_uniform_under_the_null():
+    rng, p_values = np.random.default_rng(0), []
+    for _ in range(300):
+        noise, parent, other = rng.standard_t(2, size=(3, 200))
+        stack = basis(parent + other, 3)[None]
+        p_values.append(
+            [
+                association(basis(noise, 2), stack, basis(parent, 3)).p_value(200)[0],
+                uniformity(rng.random(200)).p_value(200),
+            ]
+        )
+    assert (stats.kstest(p_values, "uniform").pvalue > 0.01).all()
+
+
+@pytest.mark.parametrize(("seed", "held_out"), [(0, False), (1, True)])
+def test_a_right_model_passes_with_the_closed_form_fit(model, seed, held_out):
+    result = model.check(chain(1000, seed))
+    assert result.passed and result.held_out == held_out and "No findings" in repr(result)
+    assert result.to_frame().loc["b", "log_density"] == pytest.approx(-stats.norm.entropy(), abs=0.1)
+    assert result.fit["gain"].tolist() == pytest.approx([0, np.log(5) / 2, np.log(6) / 2], abs=0.12)
+
+
+def test_many_new_rows_do_not_turn_estimation_error_into_findings():
+    assert cnf.fit(chain(150, 0), CHAIN, progress=False).check(chain(30_000, 1)).passed
+
+
+def test_a_missing_edge_is_named():
+    table = chain(1000, 0, skip=0.7)
+    result = cnf.fit(table, CHAIN, progress=False).check(table)
+    assert ("c", "other nodes", "a") in flagged(result)
+    assert len(result.findings) == 1 and "'a' and 'c'" in result.findings[0]
+    assert result.to_frame()["flagged"].tolist() == [False, False, True]
+
+
+def test_a_hidden_cause_of_discrete_nodes_is_named_until_it_is_declared():
+    hidden, *noise = np.random.default_rng(0).normal(size=(5, 1000))
+    scores = np.array([hidden + noise[0], noise[1], noise[2]])
+    table = pd.DataFrame({"colour": np.array(["r", "g", "b"])[scores.argmax(0)], "ill": hidden > noise[3], "k": 1})
+    result = cnf.fit(table, cnf.CausalGraph(nodes=table), progress=False).check(table)
+    assert "'colour' and 'ill'" in result.findings[0]
+    assert (
+        cnf.fit(table, cnf.CausalGraph(nodes=table, bidirected=[("colour", "ill")]), progress=False).check(table).passed
+    )
+
+
+@pytest.mark.parametrize(
+    ("equation", "expected"),
+    [
+        (lambda parents: dist.Normal(parents["b"], 1.0), None),
+        (lambda parents: dist.Normal(parents["b"], 1.4), ("c", "calibration", "")),
+        (lambda parents: dist.Normal(0.8 * parents["b"], 1.1), ("c", "parents", "b")),
+    ],
+)
+def test_hand_written_mechanisms_are_checked_too(model, equation, expected):
+    assert flagged(model.replace("c", equation).check(chain(1000, 1))) == ({expected} if expected else set())
+
+
+def test_gaps_weights_and_experiments_raise_no_false_alarm(model):
+    table, rng = chain(2000, 2), np.random.default_rng(0)
+    assert model.check(table.assign(a=table["a"].mask((table["b"] > 0) & (rng.random(2000) < 0.6)))).passed
+    chance = np.where(table["c"] > table["b"], 1.0, 0.3)
+    biased = table.assign(weight=1 / chance)[rng.random(2000) < chance]
+    assert model.check(biased, weights="weight").passed and not model.check(biased).passed
+    was_set = np.arange(2000) < 600
+    mixed = table.assign(c=table["c"].mask(was_set, 3.0))
+    assert model.check(mixed, intervened={"c": was_set}).passed and not model.check(mixed).passed
+
+
+def test_mistakes_are_named(model):
+    with pytest.raises(KeyError, match="'c'"):
+        model.check(chain(100, 1).drop(columns="c"))
+    with pytest.raises(ValueError, match="at least 30 rows"):
+        model.check(chain(5, 1))
+    with pytest.raises(ValueError, match="alpha"):
+        model.check(chain(100, 1), alpha=5)
