@@ -3,13 +3,24 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias, TypeGuard
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.distributions import Distribution, constraints
+from torch.distributions import Bernoulli, Categorical, Distribution, constraints
 
 from pyro_causalnf.errors import listing
+from pyro_causalnf.noise import unwrapped
 
-__all__ = ["Intervention", "as_tensor", "broadcast", "intervened_value", "is_function", "named"]
+__all__ = [
+    "Intervention",
+    "as_tensor",
+    "broadcast",
+    "intervened_value",
+    "is_function",
+    "named",
+    "require_possible",
+    "support_of",
+]
 
 Intervention: TypeAlias = Tensor | float | Callable[[Tensor], Tensor] | Distribution
 """A value (one, one per row, or a batch of scenarios), a function of the natural value, or a distribution."""
@@ -23,9 +34,7 @@ def is_function(intervention: object) -> TypeGuard[Callable[[Tensor], Tensor]]:
 def named(values: object, what: str) -> dict[Any, Any]:
     """Copy a mapping from names to values, or say that one was expected."""
     if not isinstance(values, Mapping):
-        raise TypeError(
-            f"{what} must be a dict from names to values, such as {{'t': 1.0}}, not {type(values).__name__}."
-        )
+        raise TypeError(f"{what} must be a dict from names to values, like {{'t': 1.0}}, not {type(values).__name__}.")
     return dict(values)
 
 
@@ -33,35 +42,30 @@ def as_tensor(name: object, value: Any, device: torch.device | None = None) -> T
     """Read numbers as a tensor, without rounding Python's floats to float32."""
     if isinstance(value, Tensor):
         return value if device is None else value.to(device)
-    try:
-        return torch.tensor(value, dtype=torch.float64, device=device)
-    except (TypeError, ValueError, RuntimeError) as error:
+    array = np.asarray(value)
+    if array.dtype.kind not in "biuf":
         raise TypeError(
             f"The value for {name!r} must be a number or a tensor, not {value!r:.60}. "
             "Labels belong to the table methods; here a category is its code."
-        ) from error
+        )
+    return torch.as_tensor(array.astype(np.float64), device=device)
 
 
 def broadcast(name: object, given: Sequence[int], expected: Sequence[int]) -> torch.Size:
     """Broadcast the shape of a user's value with its site's."""
     if given == expected or not given:
         return torch.Size(expected)
-    width = max(len(given), len(expected))
-    pairs = list(zip(*([1] * (width - len(shape)) + list(shape) for shape in (given, expected)), strict=True))
-    if any(one != other and 1 not in (one, other) for one, other in pairs):
+    try:
+        return torch.Size(np.broadcast_shapes(given, expected))
+    except ValueError:
         raise ValueError(
             f"The value for {name!r} has shape {tuple(given)}, which does not broadcast with {tuple(expected)}. "
             "Give one value or one per row, and put scenarios on an axis to the left of the rows."
-        )
-    return torch.Size(other if one == 1 else one for one, other in pairs)
+        ) from None
 
 
 def intervened_value(
-    name: object,
-    intervention: Intervention,
-    natural: Tensor,
-    levels: Tensor | None = None,
-    support: constraints.Constraint = constraints.real,
+    name: object, intervention: Intervention, natural: Tensor, allowed: Distribution | Sequence[float] = ()
 ) -> Tensor:
     """Return the value that an intervention gives a node. It broadcasts with `natural`, and has its dtype.
 
@@ -69,8 +73,7 @@ def intervened_value(
         name: The node, for messages.
         intervention: A value, a function or a distribution.
         natural: The value the node would have had. Only a function reads more than its shape and dtype.
-        levels: The node's possible values, if they can be listed.
-        support: Where the value must lie otherwise.
+        allowed: The node's levels, or its distribution. The default allows any finite number.
     """
     if isinstance(intervention, Distribution):
         rows = natural.shape[: natural.dim() - len(intervention.event_shape)]
@@ -79,32 +82,66 @@ def intervened_value(
     else:
         given = intervention(natural) if is_function(intervention) else intervention
     value = as_tensor(name, given, natural.device)
-    broadcast(name, value.shape, natural.shape)
+    shape = broadcast(name, value.shape, natural.shape)
+    levels = _levels(allowed, natural.device)
     if levels is not None:
         return _nearest_level(name, value, levels).to(natural.dtype)
     if natural.is_floating_point():
         value = value.to(natural.dtype)
-    _require(name, value, value.isfinite(), "It must be a finite number.")
-    if support is not constraints.real:
-        full = value.expand(broadcast(name, value.shape, natural.shape)) if support.event_dim else value
-        _require(name, full, support.check(full), f"It must lie in the site's support, {support}.")
+    support = _lasting_support(allowed) if isinstance(allowed, Distribution) else constraints.real
+    require_possible(f"Cannot set {name!r} to", value.expand(shape) if support.event_dim else value, support)
     return value.to(natural.dtype)
+
+
+def require_possible(complaint: str, value: Tensor, support: constraints.Constraint) -> None:
+    """Raise unless every entry is finite and in the support. The message starts with `complaint` and the entry."""
+    if value.is_floating_point() and not value.detach().sum().isfinite():
+        _require(complaint, value, value.isfinite(), "It must be a finite number.")
+    if support is not constraints.real:
+        _require(complaint, value, support.check(value), f"It must lie in the site's support, {support}.")
+
+
+def support_of(law: Distribution) -> Any:
+    """Return a distribution's support, or the real numbers if it states none."""
+    try:
+        return unwrapped(law).support or constraints.real
+    except NotImplementedError:
+        return constraints.real
+
+
+def _levels(allowed: Distribution | Sequence[float], device: torch.device) -> Tensor | None:
+    """List the possible values. A node that was constant in the data is taken to have others too."""
+    if isinstance(allowed, Distribution):
+        law = unwrapped(allowed)
+        listed = isinstance(law, Bernoulli | Categorical) or (law.has_enumerate_support and hasattr(law, "levels"))
+        allowed = law.enumerate_support(expand=False).flatten().tolist() if listed else ()
+    return torch.tensor(allowed, dtype=torch.float64, device=device) if len(allowed) > 1 else None
+
+
+def _lasting_support(law: Distribution) -> constraints.Constraint:
+    """Drop bounds that are parameters, as in Uniform(x, x + 1): they belong to the mechanism that is being replaced."""
+    support = support_of(law)
+    inner = getattr(support, "base_constraint", support)
+    movable = any(isinstance(bound, Tensor) for bound in vars(inner).values())
+    if movable and inner.is_discrete and hasattr(inner, "upper_bound"):
+        return constraints.nonnegative_integer
+    return constraints.real if movable else support
 
 
 def _nearest_level(name: object, value: Tensor, levels: Tensor) -> Tensor:
     """Snap to the sorted levels, since 0.1 in float32 is not the level 0.1."""
-    levels, exact = levels.double(), value.double()
+    exact = value.double()
     nearest = levels[torch.bucketize(exact.detach().contiguous(), (levels[1:] + levels[:-1]) / 2)]
-    matches = (exact == nearest) | (value == nearest.to(value.dtype)) & value.is_floating_point()
+    matches = value == nearest.float() if value.dtype == torch.float32 else exact == nearest
     if not matches.all():
-        _require(name, value, matches, f"Valid choices: {listing(map(_plain, levels.tolist()))}.")
+        _require(f"Cannot set {name!r} to", value, matches, f"Valid choices: {listing(map(_plain, levels.tolist()))}.")
     return nearest
 
 
-def _require(name: object, value: Tensor, valid: Tensor, rule: str) -> None:
+def _require(complaint: str, value: Tensor, valid: Tensor, rule: str) -> None:
     if not valid.all():
         culprit = value.expand(valid.shape + value.shape[valid.dim() :])[~valid][0]
-        raise ValueError(f"Cannot set {name!r} to {_plain(culprit.tolist())}. {rule}")
+        raise ValueError(f"{complaint} {_plain(culprit.tolist())}. {rule}")
 
 
 def _plain(number: Any) -> Any:

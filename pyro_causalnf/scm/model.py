@@ -7,11 +7,15 @@ from typing import Self
 import pyro
 from torch import Tensor, nn
 
+from pyro_causalnf.flows import CausalFlow, TriangularTransform
 from pyro_causalnf.graph import CausalGraph, GraphLike, as_graph
 from pyro_causalnf.handlers.interventions import as_tensor
-from pyro_causalnf.handlers.targets import intervened_names
+from pyro_causalnf.handlers.queries import intervened_names
 from pyro_causalnf.mechanisms import Domain, Mechanism
+from pyro_causalnf.scm.chirho import ChiRhoAdapter
+from pyro_causalnf.scm.flow_nodes import FlowMechanism
 from pyro_causalnf.scm.sweeps import MechanismGraph
+from pyro_causalnf.scm.views import JointDistribution, ModelTransform
 from pyro_causalnf.scm.written import Equation, WrittenMechanism
 
 __all__ = ["StructuralModel"]
@@ -42,13 +46,22 @@ class StructuralModel(MechanismGraph):
         if frozen:
             self.requires_grad_(False)
 
+    @staticmethod
+    def from_flow(flow: CausalFlow) -> "StructuralModel":
+        """View a flow as a model with a site per node, named `str(node)`. The two share their weights."""
+        if flow.network.depth > 1:
+            raise ValueError("Stacked layers have no mechanism per node. Use the handlers on flow.distribution().")
+        mechanisms = {str(node): FlowMechanism(flow, column) for column, node in enumerate(flow.nodes)}
+        return StructuralModel(flow.graph.relabel(str), mechanisms, frozen=False)
+
     def forward(self) -> dict[str, Tensor]:
         if targets := [name for name in intervened_names() if name in self._index]:
             self.graph.check_intervention(targets)
         values: dict[str, Tensor] = {}
-        for node, mechanism in zip(self.nodes, self.mechanisms, strict=True):
-            value = pyro.sample(node, mechanism(values))
-            values[node] = value if isinstance(value, Tensor) else as_tensor(node, value, self.device)
+        with ChiRhoAdapter():
+            for node, mechanism in zip(self.nodes, self.mechanisms, strict=True):
+                value = pyro.sample(node, mechanism(values))
+                values[node] = value if isinstance(value, Tensor) else as_tensor(node, value, self.device)
         return values
 
     def replace(self, name: str, mechanism: Mechanism | Equation, domain: Domain | None = None) -> Self:
@@ -65,6 +78,17 @@ class StructuralModel(MechanismGraph):
         model._modules = dict(self._modules)
         model.mechanisms = nn.ModuleList(new if node == name else self.mechanism(node) for node in self.nodes)
         return model
+
+    def joint(self) -> JointDistribution:
+        """Return the distribution of all nodes as one vector, with columns in the order of `nodes`.
+
+        One vector site costs Pyro less than a site per node, so train on this one.
+        """
+        return JointDistribution(self)
+
+    def as_transform(self) -> TriangularTransform:
+        """View a model of continuous nodes as a transform from noise to values. Learnt noise is standard normal."""
+        return ModelTransform(self)
 
     def register_weights(self) -> None:
         """Make the weights trainable Pyro parameters. Call it inside a model, where you would call `pyro.module`."""

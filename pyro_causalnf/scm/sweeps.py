@@ -14,6 +14,7 @@ from pyro_causalnf.graph import GraphLike, as_graph
 from pyro_causalnf.handlers.interventions import Intervention, as_tensor, broadcast, intervened_value, is_function
 from pyro_causalnf.mechanisms import Mechanism
 from pyro_causalnf.noise import from_noise, keep_where, sample_noise, to_noise
+from pyro_causalnf.scm.written import WrittenMechanism
 
 __all__ = ["MechanismGraph"]
 
@@ -80,13 +81,11 @@ class MechanismGraph(nn.Module):
         wanted = self.nodes if outputs is None else self._known(outputs)
         values: dict[str, Tensor] = {}
         for node in self._upstream(wanted, cut=()):
-            mechanism = self.mechanism(node)
             cut = node in do and not is_function(do[node])
-            # A node cut from its parents needs its distribution only for the law of its noise, so one row will do.
-            law = mechanism({name: _first_row(values[name]) for name in mechanism.parents} if cut else values)
+            law = self._one_row_law(node, values) if cut else self.mechanism(node)(values)
             drawn = noise[node] if node in noise else sample_noise(law, size)
             natural = _stand_in(law, drawn, size) if cut else from_noise(law, drawn)
-            values[node] = self._intervene(node, do[node], natural) if node in do else natural
+            values[node] = self._intervene(node, do[node], natural, values) if node in do else natural
         return _aligned(values, wanted, size)
 
     def infer_noise(self, values: Values, nodes: Iterable[str] | None = None) -> dict[str, Tensor]:
@@ -126,7 +125,7 @@ class MechanismGraph(nn.Module):
                 drawn = noise[node] if node in noise else self._abduct(node, values)
                 value = keep_where(~reduce(torch.logical_or, causes), factual, from_noise(mechanism(world), drawn))
             if node in do:
-                value = self._intervene(node, do[node], value if value.is_floating_point() else value.double())
+                value = self._intervene(node, do[node], value if value.is_floating_point() else value.double(), world)
             world[node], moved[node] = value, value != factual
         return _aligned({node: self._read(world, node) for node in chain(wanted, moved)}, wanted, _shape(values))
 
@@ -143,7 +142,7 @@ class MechanismGraph(nn.Module):
                 raise ValueError(f"Cannot score the function given for {node!r}. Set it to a value or a distribution.")
             if not isinstance(do[node], Distribution):
                 like = torch.zeros((), dtype=torch.float64, device=self.device).expand(_shape(values))
-                world[node] = self._intervene(node, do[node], like)
+                world[node] = self._intervene(node, do[node], like, world)
         terms = {}
         for node in self.nodes:
             value = self._read(world, node)
@@ -157,11 +156,18 @@ class MechanismGraph(nn.Module):
         law = mechanism({parent: self._read(values, parent) for parent in mechanism.parents})
         return to_noise(law, self._read(values, node))
 
-    def _intervene(self, node: str, intervention: Intervention, natural: Tensor) -> Tensor:
-        # Bounds are only inferred from data, and so is being constant; levels are not.
-        levels = self.mechanism(node).domain.levels
-        choices = as_tensor(node, levels, natural.device) if len(levels) > 1 else None
-        return intervened_value(node, intervention, natural, choices)
+    def _intervene(self, node: str, intervention: Intervention, natural: Tensor, values: Values) -> Tensor:
+        mechanism = self.mechanism(node)
+        # A learnt node's bounds are only inferred from data, so they do not bind an intervention.
+        allowed: Distribution | Sequence[float] = mechanism.domain.levels
+        if isinstance(mechanism, WrittenMechanism) and all(parent in values for parent in mechanism.parents):
+            allowed = self._one_row_law(node, values)
+        return intervened_value(node, intervention, natural, allowed)
+
+    def _one_row_law(self, node: str, values: Values) -> Distribution:
+        """Return the node's distribution at the first row: enough for its support and the law of its noise."""
+        mechanism = self.mechanism(node)
+        return mechanism({parent: _first_row(self._read(values, parent)) for parent in mechanism.parents})
 
     def _changing(self, do: Do, outputs: Iterable[str] | None) -> list[str]:
         """List the intervened nodes and their descendants, as far as they bear on the outputs."""

@@ -1,0 +1,144 @@
+"""A vector site seen as one structural equation per column."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+from torch.distributions import (
+    AffineTransform,
+    Distribution,
+    Independent,
+    MultivariateNormal,
+    Normal,
+    TransformedDistribution,
+    constraints,
+)
+
+from pyro_causalnf.flows.triangular import Edits, TriangularTransform
+from pyro_causalnf.graph import CausalGraph
+from pyro_causalnf.noise import StructuralDistribution, from_noise, to_noise, unwrapped
+from pyro_causalnf.seeding import seeded
+
+__all__ = ["ColumnDistribution", "column_log_probs", "generate", "graph_of", "with_column"]
+
+
+class ColumnDistribution(StructuralDistribution):
+    """A distribution over vectors that can itself do what `generate` and `column_log_probs` do."""
+
+    arg_constraints: ClassVar[dict[str, constraints.Constraint]] = {}
+    support = constraints.real_vector
+
+    def __init__(self, graph: CausalGraph | None, batch_shape: Sequence[int], columns: int) -> None:
+        super().__init__(torch.Size(batch_shape), torch.Size([columns]), validate_args=False)
+        self.graph = graph
+
+    @abstractmethod
+    def generate(self, noise: Tensor, edits: Edits) -> Tensor: ...
+
+    @abstractmethod
+    def column_log_probs(self, value: Tensor) -> Tensor: ...
+
+    def from_noise(self, noise: Tensor) -> Tensor:
+        return self.generate(noise, {})
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        return self.column_log_probs(value).sum(-1)
+
+
+def graph_of(law: Distribution) -> CausalGraph | None:
+    """Return the graph that names the columns, if the distribution has one."""
+    law = unwrapped(law)
+    if isinstance(law, ColumnDistribution):
+        return law.graph
+    transforms = law.transforms if isinstance(law, TransformedDistribution) else []
+    # A later transform that mixes columns would make the names wrong. One that rescales each is harmless.
+    mixing = [
+        transform
+        for transform in transforms
+        if transform.domain.event_dim and not isinstance(transform, AffineTransform)
+    ]
+    return mixing[-1].graph if mixing and isinstance(mixing[-1], TriangularTransform) else None
+
+
+def generate(law: Distribution, noise: Tensor, edits: Edits) -> Tensor:
+    """Map noise to a vector, editing each listed column before the columns that depend on it are computed."""
+    law = unwrapped(law)
+    if isinstance(law, ColumnDistribution):
+        return law.generate(noise, edits)
+    if (flow := _lone_flow(law)) is not None:
+        return flow.generate(from_noise(law.base_dist, noise), edits)  # type: ignore[attr-defined]
+    return _generate_by_pinning(law, noise, edits)
+
+
+def column_log_probs(law: Distribution, value: Tensor) -> Tensor:
+    """Return each column's log-density given the earlier ones."""
+    law = unwrapped(law)
+    if isinstance(law, ColumnDistribution):
+        return law.column_log_probs(value)
+    if isinstance(law, Independent):
+        return law.base_dist.log_prob(value)
+    if isinstance(law, MultivariateNormal):
+        return Normal(0.0, 1.0).log_prob(to_noise(law, value)) - law.scale_tril.diagonal(0, -2, -1).log()
+    if not isinstance(law, TransformedDistribution):
+        raise TypeError(f"Cannot split the density of a {type(law).__name__} by column.")
+    flow = _lone_flow(law)
+    base_value, log_slopes = flow.normalize(value) if flow is not None else _normalize_by_autograd(law, value)
+    return column_log_probs(law.base_dist, base_value) + log_slopes
+
+
+def with_column(vector: Tensor, column: int, value: Tensor) -> Tensor:
+    chosen = torch.arange(vector.shape[-1], device=vector.device) == column
+    return torch.where(chosen, value[..., None], vector)
+
+
+def _lone_flow(law: Distribution) -> TriangularTransform | None:
+    """Return the transform if it is one of ours, alone, over independent noise."""
+    if isinstance(law, TransformedDistribution) and len(law.transforms) == 1:
+        (transform,) = law.transforms
+        if isinstance(transform, TriangularTransform) and isinstance(unwrapped(law.base_dist), Independent):
+            return transform
+    return None
+
+
+def _generate_by_pinning(law: Distribution, natural_noise: Tensor, edits: Edits) -> Tensor:
+    """The paper's do-operator: replace an edited column's noise by the one that gives its new value.
+
+    That noise depends on the column's ancestors, so it is right only once every edited ancestor is pinned. The causal
+    order is unknown, but each round over the edits settles at least one more of them.
+    """
+    noise, targets = natural_noise, {}
+    seeds = torch.randint(2**62, (len(edits),)).tolist()
+    for _ in edits:
+        for seed, (column, edit) in zip(seeds, edits.items(), strict=True):
+            noise = with_column(noise, column, natural_noise[..., column])
+            value = from_noise(law, noise)
+            # A random edit must draw the same value in every round.
+            with seeded(seed, value.device):
+                targets[column] = edit(value[..., column])
+            noise = with_column(noise, column, to_noise(law, with_column(value, column, targets[column]))[..., column])
+    value = from_noise(law, noise)
+    for column, target in targets.items():
+        tolerance = torch.finfo(value.dtype).eps ** 0.5 * 4 * (1 + value.abs().amax(-1))
+        if not ((value[..., column] - target).abs() <= tolerance).all():
+            raise ValueError(
+                f"Cannot set column {column}: pinning its noise does not fix its value. The site's distribution must "
+                "be triangular, with one column order in all its layers, and the value must lie in its support."
+            )
+        value = with_column(value, column, target)
+    return value
+
+
+def _normalize_by_autograd(law: TransformedDistribution, value: Tensor) -> tuple[Tensor, Tensor]:
+    keep_graph = torch.is_grad_enabled()
+    with torch.enable_grad():
+        value = value.expand(torch.broadcast_shapes(value.shape, law.batch_shape + law.event_shape)).clone()
+        base_value = value.requires_grad_()
+        for transform in reversed(law.transforms):
+            base_value = transform.inv(base_value)
+        slopes = [
+            torch.autograd.grad(column.sum(), value, retain_graph=True, create_graph=keep_graph)[0][..., index]
+            for index, column in enumerate(base_value.unbind(-1))
+        ]
+    return base_value, torch.stack(slopes, -1).abs().log()

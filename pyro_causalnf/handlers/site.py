@@ -1,0 +1,171 @@
+"""One sample statement and everything our handlers ask of it.
+
+Each handler only adds its request to the site and calls `resolve`, so `do` and `exogenous` commute.
+"""
+
+from collections.abc import Hashable, Mapping
+from typing import Any, TypeAlias
+
+import pyro
+import torch
+from pyro.distributions import Delta
+from pyro.poutine.indep_messenger import CondIndepStackFrame
+from pyro.poutine.runtime import get_plates
+from torch import Tensor
+from torch.distributions import Distribution
+
+from pyro_causalnf.errors import warn
+from pyro_causalnf.handlers.interventions import Intervention, as_tensor, broadcast, intervened_value, is_function
+from pyro_causalnf.handlers.pushforward import Pushforward
+from pyro_causalnf.handlers.sources import Factual, GivenNoise
+from pyro_causalnf.handlers.vector import IntervenedVector
+from pyro_causalnf.noise import from_noise, sample_noise
+
+__all__ = ["SITE", "Message", "Site", "SiteIntervention", "wide_dims"]
+
+Message: TypeAlias = Any
+SiteIntervention: TypeAlias = Intervention | Mapping[Hashable, Intervention]
+"""An intervention on a whole site, or a dict of them by column."""
+
+SITE = "causal_site"
+"""The key of a message's `infer` dict under which its `Site` travels."""
+
+
+class Site:
+    """A sample statement as the model made it, broadcast to all enclosing plates.
+
+    Attributes:
+        source: Fixes the site's noise.
+        interventions: From the innermost handler to the outermost. Each acts on the result of the one before.
+        shared_dims: Batch dimensions along which a fresh draw must use one noise.
+        scenario_dims: Batch dimensions that the interventions added.
+        fixed: The site's value, if nothing is left to chance.
+    """
+
+    def __init__(self, msg: Message) -> None:
+        self.name: str = msg["name"]
+        # Outer plates have not seen the message yet, but a value that is set now must already fill them.
+        self.plates = [frame for frame in get_plates() if frame.vectorized]
+        shape = msg["fn"].batch_shape
+        for frame in self.plates:
+            shape = broadcast(self.name, shape, (frame.size,) + (1,) * (-frame.dim - 1))
+        self.law: Distribution = _expanded(msg["fn"], shape)
+        self.given = None if msg["value"] is None else as_tensor(self.name, msg["value"])
+        self.was_observed: bool = msg["is_observed"]
+        self.source: Factual | GivenNoise | None = None
+        self.interventions: list[SiteIntervention] = []
+        self.shared_dims: set[int] = set()
+        self.scenario_dims: set[int] = set()
+        self.fixed: Tensor | None = None
+
+    @classmethod
+    def of(cls, msg: Message) -> "Site":
+        if SITE not in msg["infer"]:
+            msg["infer"][SITE] = cls(msg)
+        return msg["infer"][SITE]
+
+    def subsampled(self, value: Any, event_dim: int) -> Any:
+        """Pick the current minibatch from a tensor that spans a whole subsampled plate."""
+        if isinstance(value, Tensor):
+            rows = value.shape[: max(0, value.dim() - event_dim)]
+            for frame in self.plates:
+                if len(rows) >= -frame.dim and rows[frame.dim] == frame.full_size != frame.size:
+                    return pyro.subsample(value, event_dim=event_dim)
+        return value
+
+    def resolve(self, msg: Message) -> None:
+        """Rewrite the message. A site with nothing left to chance becomes an observed, masked Delta."""
+        law, value, is_fixed = self._intervened()
+        is_observed = is_fixed or (value is not None and self.was_observed)
+        if value is None:
+            value = self._draw(law)
+            if any(isinstance(step, Distribution) for step in self.interventions):
+                # The new distribution may draw a value that the site cannot take, or one of another dtype.
+                value = intervened_value(self.name, value, self.law.sample(), self.law)
+        rows = broadcast(self.name, self._rows(value), self.law.batch_shape)
+        value = value.expand(rows + law.event_shape)
+        added = wide_dims(rows) - wide_dims(self.law.batch_shape)
+        if added and self.interventions:
+            natural = self.source.like(self.law) if self.source else self.given
+            self.scenario_dims = added - (set() if natural is None else wide_dims(self._rows(natural)))
+        # Undeclared, these dimensions would collide with the one that a parallel Predictive adds.
+        declared = {frame.dim for frame in msg["cond_indep_stack"]}
+        frames = (CondIndepStackFrame(f"_batch{dim}", dim, rows[dim], 0) for dim in sorted(added - declared))
+        msg["cond_indep_stack"] = (*frames, *msg["cond_indep_stack"])
+        msg["fn"] = (
+            Delta(value, event_dim=len(law.event_shape), validate_args=False).mask(False)
+            if is_fixed
+            else _expanded(law, rows)
+        )
+        msg["value"], msg["is_observed"] = value, is_observed
+        self.fixed = value if is_fixed else None
+
+    def restore(self, msg: Message) -> None:
+        """Undo an outer `condition` on a fixed site, so that the order of the two handlers does not matter."""
+        if self.fixed is None or msg["value"] is self.fixed:
+            return
+        other = as_tensor(self.name, msg["value"], self.fixed.device)
+        if not torch.isclose(other.double(), self.fixed.double()).all():
+            warn(
+                f"An outer handler gave site {self.name!r} another value than the one it is fixed to. The model keeps "
+                "the fixed one, but an outer trace records the other. Leave the site out of that handler's data."
+            )
+        msg["value"] = self.fixed
+
+    def _intervened(self) -> tuple[Distribution, Tensor | None, bool]:
+        """Return the site's distribution, its value unless one must be drawn, and whether that value is fixed."""
+        law, source, is_fixed = self.law, self.source, False
+        value = given = None if source else self.given
+        for step in self.interventions:
+            if isinstance(step, Distribution):
+                law, value, source, is_fixed = self._replacement(step), given, None, False
+            elif isinstance(step, Mapping):
+                law = IntervenedVector(law, {name: self.subsampled(item, 0) for name, item in step.items()})
+                value = None if value is None else law.overwrite(value)
+            elif is_function(step) and value is None and source is None:
+                law = Pushforward(self.name, law, step)
+            else:
+                if source:
+                    value = source.under(law) if is_function(step) else source.like(law)
+                natural = self._natural(law, value)
+                value = intervened_value(self.name, self.subsampled(step, len(law.event_shape)), natural, self.law)
+                value = torch.broadcast_tensors(value, natural)[0]
+                source, is_fixed = None, True
+        return (law, source.under(law), True) if source else (law, value, is_fixed)
+
+    def _natural(self, law: Distribution, value: Tensor | None) -> Tensor:
+        if value is None:
+            # Also when it is not read: the draw keeps later sites' random numbers the same as without the handler.
+            return law.sample()
+        return value.expand(broadcast(self.name, value.shape, self.law.batch_shape + law.event_shape))
+
+    def _replacement(self, law: Distribution) -> Distribution:
+        if law.event_shape != self.law.event_shape:
+            raise ValueError(
+                f"Site {self.name!r} has event shape {tuple(self.law.event_shape)}, "
+                f"but the distribution given for it has {tuple(law.event_shape)}."
+            )
+        rows = self._rows(self.source.like(self.law)) if self.source else self.law.batch_shape
+        rows = broadcast(self.name, rows, self.law.batch_shape)
+        # A batch of distributions is a batch of scenarios, which share their noise.
+        self.shared_dims |= wide_dims(law.batch_shape) - wide_dims(rows)
+        return _expanded(law, broadcast(self.name, law.batch_shape, rows))
+
+    def _draw(self, law: Distribution) -> Tensor:
+        shared = (self.shared_dims & wide_dims(law.batch_shape)) - {frame.dim for frame in self.plates}
+        if not shared:
+            return law.rsample() if law.has_rsample else law.sample()
+        shape = [1 if dim in shared else law.batch_shape[dim] for dim in range(-len(law.batch_shape), 0)]
+        return from_noise(law, sample_noise(law, torch.Size(shape)))
+
+    def _rows(self, value: Tensor) -> torch.Size:
+        return value.shape[: max(0, value.dim() - len(self.law.event_shape))]
+
+
+def wide_dims(shape: torch.Size) -> set[int]:
+    """Return the dimensions, counted from the right, whose size is not one."""
+    return {dim for dim in range(-len(shape), 0) if shape[dim] != 1}
+
+
+def _expanded(law: Distribution, shape: torch.Size) -> Distribution:
+    return law if law.batch_shape == shape else law.expand(shape)

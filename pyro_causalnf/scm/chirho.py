@@ -1,0 +1,69 @@
+"""Lets ChiRho's handlers work on learnt sites. It only answers their messages, and does not import ChiRho."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from pyro.distributions import Normal, TransformedDistribution
+from pyro.poutine.messenger import Messenger
+from torch import Tensor
+from torch.distributions import Transform, constraints
+
+from pyro_causalnf.mechanisms.numeric import Continuous
+from pyro_causalnf.mechanisms.scalar import ScalarDistribution
+
+__all__ = ["ChiRhoAdapter"]
+
+
+class ChiRhoAdapter(Messenger):
+    """Gives users' values the dtype of their site, since ChiRho stacks the two, and shows ChiRho the site's noise."""
+
+    def _pyro_intervene(self, msg: Any) -> None:
+        natural, *actions = msg["args"]
+        if isinstance(natural, Tensor):
+            msg["args"] = (natural, *(_cast(action, natural) for action in actions))
+
+    def _pyro_observe(self, msg: Any) -> None:
+        law, *values = msg["args"]
+        if isinstance(law, ScalarDistribution):
+            values = [_cast(value, law.like) if not callable(value) else value for value in values]
+            # ChiRho finds a site's device among the tensors that are named here.
+            law = law.expand(law.batch_shape)
+            vars(law)["arg_constraints"] = {"like": constraints.dependent}
+        if isinstance(law, Continuous):
+            # ChiRho carries noise from the factual world to the others only for a TransformedDistribution.
+            law = TransformedDistribution(Normal(law.like.new_zeros(()), 1.0), [_Equation(law)], validate_args=False)
+        msg["args"] = (law, *values)
+
+
+class _Equation(Transform):
+    domain = constraints.real
+    codomain = constraints.real
+    bijective = True
+    sign = 1
+
+    def __init__(self, law: Continuous) -> None:
+        super().__init__()
+        self.law = law
+
+    def _call(self, noise: Tensor) -> Tensor:
+        return self.law.from_noise(noise)
+
+    def _inverse(self, value: Tensor) -> Tensor:
+        return self.law.to_noise(value)
+
+    def log_abs_det_jacobian(self, noise: Tensor, value: Tensor) -> Tensor:
+        return -self.law.normalise(value)[1]
+
+    def forward_shape(self, shape: Sequence[int]) -> torch.Size:
+        return torch.broadcast_shapes(shape, self.law.batch_shape)
+
+    inverse_shape = forward_shape
+
+
+def _cast(action: Any, like: Tensor) -> Any:
+    if isinstance(action, tuple):
+        return tuple(_cast(item, like) for item in action)
+    if callable(action):
+        return lambda natural: _cast(action(natural), like)
+    return None if action is None else torch.as_tensor(action, dtype=like.dtype, device=like.device)
