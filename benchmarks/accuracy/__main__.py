@@ -22,14 +22,14 @@ def _score(problem: Problem, method: str, seed: int) -> dict[str, float]:
 
 
 def run(results: Results, options: argparse.Namespace) -> None:
-    if options.forget:
-        for method, suite in product(options.methods, options.suites):
-            results.forget(method, suite)
     chosen = [
         problem
         for problem in problems(options.quick)
         if problem.suite in options.suites and (not options.scms or problem.name in options.scms)
     ]
+    if options.forget:
+        for method, problem in product(options.methods, chosen):
+            results.forget(method, problem.suite, problem.name)
     # One seed of everything comes first, so that a study cut short still compares all methods.
     for seed, method, problem in product(range(1 if options.quick else options.seeds), options.methods, chosen):
         if method in problem.methods and seed < problem.seeds:
@@ -43,9 +43,11 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--suites", nargs="+", choices=SUITES, default=SUITES)
     parser.add_argument("--scms", nargs="+", choices=[problem.name for problem in problems()], help="only these")
     parser.add_argument("--seeds", type=int, default=10, help="at most this many seeds of each problem")
-    parser.add_argument("--forget", action="store_true", help="first delete the chosen methods' runs on these suites")
+    parser.add_argument("--forget", action="store_true", help="first delete the chosen runs, of every seed")
     parser.add_argument("--quick", action="store_true", help="a few small runs, kept apart; the report is printed")
     options = parser.parse_args(arguments)
+    if options.forget and options.methods is METHODS:
+        parser.error("--forget needs --methods, since some methods take hours to run again")
     results = Results("accuracy", ["method", "suite", "scm", "seed"], options.quick)
     if options.action == "run":
         run(results, options)

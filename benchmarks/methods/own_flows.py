@@ -3,6 +3,7 @@
 import networkx as nx
 import torch
 from torch import Tensor
+from torch.nn.functional import elu
 
 from benchmarks.methods.neural import NeuralFlow
 from benchmarks.task import Task
@@ -27,9 +28,9 @@ class OwnFlow(NeuralFlow):
 
 # Both networks are among the sizes that the paper searched. Here each node has its own units.
 def fit(task: Task, **options: object) -> OwnFlow:
-    return OwnFlow(task, CausalFlow(task.graph, hidden=(16, 16, 16), **options)).train(task)
+    return OwnFlow(task, CausalFlow(task.graph, hidden=(16, 16, 16), activation=elu, **options)).train(task)
 
 
 def fit_carefl(task: Task) -> OwnFlow:
-    flow = CAREFL(nx.topological_sort(task.graph), layers=nx.dag_longest_path_length(task.graph), hidden=(32,))
-    return OwnFlow(task, flow).train(task)
+    ordering, layers = nx.topological_sort(task.graph), nx.dag_longest_path_length(task.graph)
+    return OwnFlow(task, CAREFL(ordering, layers, hidden=(32,), activation=elu)).train(task)

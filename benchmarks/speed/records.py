@@ -4,11 +4,15 @@ from collections.abc import Sequence
 
 import pandas as pd
 
-__all__ = ["QUERIES", "RUNG", "contest", "ladder", "query_times"]
+__all__ = ["QUERIES", "RUNG", "case_name", "contest", "ladder", "query_times"]
 
 QUERIES = ["sample", "intervene", "counterfactual", "log_prob", "abduct"]
 RUNG = ["nodes", "edges", "rows", "fit", "fit_wall", *QUERIES, "peak_gb"]
 _CONTENDERS = ["table", "handlers", "predictive", "transform", "causalflows-maf", "causalflows-nsf", "dowhy"]
+
+
+def case_name(nodes: int, rows: int, query: str) -> str:
+    return f"{query}, {nodes} nodes, " + ("one row" if rows == 1 else f"{rows:,} rows")
 
 
 def ladder(table: pd.DataFrame, part: str, columns: Sequence[str] | None = None) -> pd.DataFrame:

@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from benchmarks.speed.records import RUNG, contest, ladder, query_times
+from benchmarks.speed.records import RUNG, case_name, contest, ladder, query_times
 from benchmarks.speed.targets import targets
 from benchmarks.study import markdown, target_table
 
@@ -28,7 +28,7 @@ def sections(table: pd.DataFrame) -> dict[str, str]:
     queries = query_times(table)
     paper = contest(table, "paper", ["scm"], ["table", "dowhy"]).drop(columns="size").set_index("scm")
     svi = ladder(table, "svi", ["flow", "causalflows", "flow_weights", "causalflows_weights"])
-    cases = {f"{query}, {nodes} nodes, {rows:,} rows": times for (nodes, rows, query), times in queries.iterrows()}
+    cases = {case_name(*case): times for case, times in queries.iterrows()}
     cases |= {f"counterfactual, {scm}": times for scm, times in paper.iterrows()}
     steps = svi.rename(columns={"flow": "transform", "causalflows": "causalflows-maf"})
     cases |= {f"training step, {nodes} nodes": times for nodes, times in steps.iterrows()}

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from benchmarks.speed.records import QUERIES, RUNG, contest, ladder, query_times
+from benchmarks.speed.records import QUERIES, RUNG, case_name, contest, ladder, query_times
 from benchmarks.study import Target, geometric_mean
 
 __all__ = ["targets"]
@@ -32,9 +32,9 @@ def _worst(ratios: pd.Series, highest: bool = False) -> str:
     ratios = ratios.dropna()
     if ratios.empty:
         return ""
-    nodes, rows, query = ratios.idxmax() if highest else ratios.idxmin()
+    worst = ratios.idxmax() if highest else ratios.idxmin()
     others = f"; all {len(ratios)} cases span {ratios.min():.3g} to {ratios.max():.3g}" if len(ratios) > 1 else ""
-    return f"{query}, {nodes} nodes, {rows:,} rows{others}"
+    return case_name(*worst) + others
 
 
 def _queries(times: pd.DataFrame) -> Iterator[Target]:
