@@ -8,6 +8,7 @@ from pyro.distributions import Delta, Unit
 from pyro.ops.provenance import ProvenanceTensor, get_provenance
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
+from torch.distributions import Categorical, Distribution
 
 from pyro_causalnf.errors import listing
 from pyro_causalnf.handlers.interventions import as_tensor, broadcast, named, require_possible, support_of
@@ -15,7 +16,9 @@ from pyro_causalnf.handlers.messengers import SiteHandler, do
 from pyro_causalnf.handlers.queries import Question, supplied_value
 from pyro_causalnf.handlers.site import SITE, Message, Site, SiteIntervention
 from pyro_causalnf.handlers.sources import Factual
-from pyro_causalnf.noise import unwrapped
+from pyro_causalnf.mechanisms.scalar import ScalarDistribution
+from pyro_causalnf.noise.deferred import Deferred
+from pyro_causalnf.noise.wrappers import specimen, unwrapped
 
 __all__ = ["abduct", "counterfactual"]
 
@@ -54,7 +57,7 @@ class _FactualRun(SiteHandler):
         value = site.subsampled(as_tensor(name, given), len(law.event_shape))
         shape = broadcast(name, value.shape, law.batch_shape + law.event_shape)
         require_possible(f"The data for {name!r} holds", value.expand(shape), support_of(law))
-        value = (value if isinstance(given, Tensor) else value.to(law.sample())).expand(shape)
+        value = _in_dtype_of(law, value, keep_float=isinstance(given, Tensor)).expand(shape)
         if self.has_guesses and (guesses := get_provenance(law.log_prob(value))):
             raise ValueError(
                 f"Site {name!r} depends on {listing(sorted(guesses))}, for which there is no data. Add it, or pass "
@@ -68,6 +71,9 @@ class _FactualRun(SiteHandler):
             msg["value"] = supplied_value(msg) if msg["value"] is None else msg["value"]
             msg["stop"] = True
         super()._pyro_sample(msg)
+
+    def _pyro_outlook(self, msg: Message) -> None:
+        msg["args"][0].is_counterfactual = True
 
     def _pyro_post_sample(self, msg: Message) -> None:
         if site_is_subsample(msg):
@@ -95,6 +101,9 @@ class _CounterfactualRun(SiteHandler):
             msg["value"] = self.factual.subsamples[msg["name"]]
         super()._pyro_sample(msg)
 
+    def _pyro_outlook(self, msg: Message) -> None:
+        msg["args"][0].is_counterfactual = True
+
     def _pyro_post_sample(self, msg: Message) -> None:
         super()._pyro_post_sample(msg)
         site = msg["infer"].get(SITE)
@@ -102,8 +111,18 @@ class _CounterfactualRun(SiteHandler):
             self.diverged = True
 
 
+def _in_dtype_of(law: Distribution, value: Tensor, keep_float: bool) -> Tensor:
+    """Convert data to what the site itself would give. A hand-written real site follows the precision of its data."""
+    law = specimen(law)
+    if isinstance(law, ScalarDistribution):
+        return value.to(law.like)
+    if keep_float and value.is_floating_point() and not isinstance(law, Categorical):
+        return value
+    return value.to(law.sample())
+
+
 def _is_deterministic(msg: Message) -> bool:
-    return isinstance(unwrapped(msg["fn"]), Delta | Unit)
+    return not isinstance(msg["fn"], Deferred) and isinstance(unwrapped(msg["fn"]), Delta | Unit)
 
 
 def abduct(fn: Callable[..., Any], data: Mapping[str, Any] | None = None) -> Callable[..., dict[str, Tensor]]:

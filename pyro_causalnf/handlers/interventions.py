@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.distributions import Bernoulli, Categorical, Distribution, constraints
 
 from pyro_causalnf.errors import listing
-from pyro_causalnf.noise import unwrapped
+from pyro_causalnf.noise.wrappers import specimen
 
 __all__ = [
     "Intervention",
@@ -104,7 +104,7 @@ def require_possible(complaint: str, value: Tensor, support: constraints.Constra
 def support_of(law: Distribution) -> Any:
     """Return a distribution's support, or the real numbers if it states none."""
     try:
-        return unwrapped(law).support or constraints.real
+        return specimen(law).support or constraints.real
     except NotImplementedError:
         return constraints.real
 
@@ -112,7 +112,7 @@ def support_of(law: Distribution) -> Any:
 def _levels(allowed: Distribution | Sequence[float], device: torch.device) -> Tensor | None:
     """List the possible values. A node that was constant in the data is taken to have others too."""
     if isinstance(allowed, Distribution):
-        law = unwrapped(allowed)
+        law = specimen(allowed)
         listed = isinstance(law, Bernoulli | Categorical) or (law.has_enumerate_support and hasattr(law, "levels"))
         allowed = law.enumerate_support(expand=False).flatten().tolist() if listed else ()
     return torch.tensor(allowed, dtype=torch.float64, device=device) if len(allowed) > 1 else None

@@ -83,8 +83,8 @@ class _Do(SiteHandler):
             rows = msg["value"].shape[: msg["value"].dim() - len(msg["fn"].event_shape)]
             self.row_dims |= wide_dims(rows) - self.scenario_dims
 
-    def _pyro_intervened_names(self, msg: Message) -> None:
-        msg["args"][0].extend(self.values)
+    def _pyro_outlook(self, msg: Message) -> None:
+        msg["args"][0].targets.extend(self.values)
 
 
 class _Exogenous(SiteHandler):

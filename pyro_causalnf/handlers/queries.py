@@ -1,21 +1,35 @@
 """Questions put to the enclosing handlers. They leave nothing in a trace."""
 
+from dataclasses import dataclass, field
 from typing import Any
 
 from pyro.poutine.runtime import apply_stack, effectful
 
-__all__ = ["Question", "intervened_names", "supplied_value"]
+__all__ = ["Outlook", "Question", "outlook", "supplied_value"]
 
 
-@effectful(type="intervened_names")
-def _collect(names: list[str]) -> list[str]:
-    """Each enclosing `do` adds its names to the list as the message passes."""
-    return names
+@dataclass
+class Outlook:
+    """What the enclosing handlers are about to do.
+
+    Attributes:
+        targets: The names that are intervened on.
+        is_counterfactual: Most sites will be given their values, so their distributions may never be needed.
+    """
+
+    targets: list[Any] = field(default_factory=list)
+    is_counterfactual: bool = False
 
 
-def intervened_names() -> list[str]:
-    """Return the names that the enclosing `do` handlers intervene on."""
-    return _collect([])
+@effectful(type="outlook")
+def _fill_in(blank: Outlook) -> Outlook:
+    """Each of our handlers adds its part as the message passes."""
+    return blank
+
+
+def outlook() -> Outlook:
+    """Ask the enclosing handlers what they are about to do."""
+    return _fill_in(Outlook())
 
 
 class _Answer(Exception):

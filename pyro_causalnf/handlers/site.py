@@ -83,7 +83,8 @@ class Site:
                 # The new distribution may draw a value that the site cannot take, or one of another dtype.
                 value = intervened_value(self.name, value, self.law.sample(), self.law)
         rows = broadcast(self.name, self._rows(value), self.law.batch_shape)
-        value = value.expand(rows + law.event_shape)
+        # An untouched value stays the same object, which tells its children that nothing moved.
+        value = value if value.shape == rows + law.event_shape else value.expand(rows + law.event_shape)
         added = wide_dims(rows) - wide_dims(self.law.batch_shape)
         if added and self.interventions:
             natural = self.source.like(self.law) if self.source else self.given

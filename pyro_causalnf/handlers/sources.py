@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from pyro_causalnf.noise import from_noise, keep_where, to_noise
+from pyro_causalnf.noise.deferred import Deferred
 
 __all__ = ["Factual", "GivenNoise"]
 
@@ -48,6 +49,9 @@ class Factual:
     def under(self, law: Distribution) -> Tensor:
         if law is self.unchanged:
             return self.value
+        if isinstance(law, Deferred) and isinstance(self.law, Deferred) and law.mechanism is self.law.mechanism:
+            moved = law.moved_from(self.law)
+            return self.value if moved is None else keep_where(~moved, self.value, from_noise(law, self.noise))
         try:
             noise = self.noise
         except TypeError:
@@ -60,7 +64,7 @@ class Factual:
         return keep_where(recomputed == from_noise(self.law, noise), self.value, recomputed)
 
     def like(self, law: Distribution) -> Tensor:
-        return self.value if self.value.is_floating_point() else self.value.to(law.sample().dtype)
+        return self.value
 
     def _has_same_density(self, law: Distribution) -> bool:
         points = (self.value, law.sample())

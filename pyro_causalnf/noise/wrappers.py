@@ -9,14 +9,15 @@ from pyro.distributions.torch_distribution import ExpandedDistribution
 from torch import Tensor
 from torch.distributions import Distribution, Independent, Transform, TransformedDistribution
 
+from pyro_causalnf.noise.deferred import Deferred
 from pyro_causalnf.noise.protocol import from_noise, sample_noise, to_noise
 
-__all__ = ["unwrapped"]
+__all__ = ["specimen", "unwrapped"]
 
 
 def unwrapped(distribution: Any) -> Distribution:
     """Strip the wrappers that change neither the values nor the event shape."""
-    while isinstance(distribution, MaskedDistribution | ExpandedDistribution):
+    while isinstance(distribution, MaskedDistribution | ExpandedDistribution | Deferred):
         distribution = distribution.base_dist
     if not isinstance(distribution, ZukoToPyro):
         return distribution
@@ -26,11 +27,16 @@ def unwrapped(distribution: Any) -> Distribution:
     return TransformedDistribution(inner.base, inner.transform.inv, validate_args=False) if is_flow else inner
 
 
+def specimen(distribution: Any) -> Distribution:
+    """Return an unwrapped distribution of the same family and support, without computing a deferred one in full."""
+    return unwrapped(distribution.first_row if isinstance(distribution, Deferred) else distribution)
+
+
 def _spread(distribution: Distribution, value: Tensor) -> Tensor:
     return value.expand(torch.broadcast_shapes(value.shape, distribution.batch_shape + distribution.event_shape))
 
 
-for _wrapper in (MaskedDistribution, ExpandedDistribution, ZukoToPyro):
+for _wrapper in (MaskedDistribution, ExpandedDistribution, Deferred, ZukoToPyro):
     sample_noise.register(_wrapper, lambda outer, shape: sample_noise(unwrapped(outer), shape))
     from_noise.register(_wrapper, lambda outer, noise: from_noise(unwrapped(outer), noise))
     to_noise.register(_wrapper, lambda outer, value: to_noise(unwrapped(outer), _spread(outer, value)))

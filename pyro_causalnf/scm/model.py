@@ -5,13 +5,15 @@ from collections.abc import Mapping
 from typing import Self
 
 import pyro
+from pyro.nn import PyroModule
 from torch import Tensor, nn
 
 from pyro_causalnf.flows import CausalFlow, TriangularTransform
 from pyro_causalnf.graph import CausalGraph, GraphLike, as_graph
 from pyro_causalnf.handlers.interventions import as_tensor
-from pyro_causalnf.handlers.queries import intervened_names
+from pyro_causalnf.handlers.queries import outlook
 from pyro_causalnf.mechanisms import Domain, Mechanism
+from pyro_causalnf.noise.deferred import Deferred
 from pyro_causalnf.scm.chirho import ChiRhoAdapter
 from pyro_causalnf.scm.flow_nodes import FlowMechanism
 from pyro_causalnf.scm.sweeps import MechanismGraph
@@ -55,12 +57,18 @@ class StructuralModel(MechanismGraph):
         return StructuralModel(flow.graph.relabel(str), mechanisms, frozen=False)
 
     def forward(self) -> dict[str, Tensor]:
-        if targets := [name for name in intervened_names() if name in self._index]:
+        ahead = outlook()
+        if targets := [name for name in ahead.targets if name in self._index]:
             self.graph.check_intervention(targets)
         values: dict[str, Tensor] = {}
         with ChiRhoAdapter():
-            for node, mechanism in zip(self.nodes, self.mechanisms, strict=True):
-                value = pyro.sample(node, mechanism(values))
+            for node, mechanism in zip(self.nodes, map(self.mechanism, self.nodes), strict=True):
+                # A hand-written mechanism may hold sample statements of its own, which cannot wait.
+                if ahead.is_counterfactual and not isinstance(mechanism, WrittenMechanism | PyroModule):
+                    law = Deferred(mechanism, {parent: values[parent] for parent in mechanism.parents})
+                else:
+                    law = mechanism(values)
+                value = pyro.sample(node, law)
                 values[node] = value if isinstance(value, Tensor) else as_tensor(node, value, self.device)
         return values
 

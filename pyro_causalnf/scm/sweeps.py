@@ -14,6 +14,7 @@ from pyro_causalnf.graph import GraphLike, as_graph
 from pyro_causalnf.handlers.interventions import Intervention, as_tensor, broadcast, intervened_value, is_function
 from pyro_causalnf.mechanisms import Mechanism
 from pyro_causalnf.noise import from_noise, keep_where, sample_noise, to_noise
+from pyro_causalnf.noise.deferred import Deferred
 from pyro_causalnf.scm.written import WrittenMechanism
 
 __all__ = ["MechanismGraph"]
@@ -167,7 +168,7 @@ class MechanismGraph(nn.Module):
     def _one_row_law(self, node: str, values: Values) -> Distribution:
         """Return the node's distribution at the first row: enough for its support and the law of its noise."""
         mechanism = self.mechanism(node)
-        return mechanism({parent: _first_row(self._read(values, parent)) for parent in mechanism.parents})
+        return Deferred(mechanism, {parent: self._read(values, parent) for parent in mechanism.parents}).first_row
 
     def _changing(self, do: Do, outputs: Iterable[str] | None) -> list[str]:
         """List the intervened nodes and their descendants, as far as they bear on the outputs."""
@@ -207,10 +208,6 @@ class MechanismGraph(nn.Module):
         if node not in values:
             raise KeyError(f"This query needs values for node {node!r}, but got only {listing(values)}.")
         return as_tensor(node, values[node])
-
-
-def _first_row(value: Tensor) -> Tensor:
-    return value[(slice(1),) * value.dim()]
 
 
 def _stand_in(law: Distribution, noise: Tensor, size: torch.Size) -> Tensor:

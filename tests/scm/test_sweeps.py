@@ -23,6 +23,14 @@ def test_only_what_is_needed_is_evaluated(chain):
     assert chain.affected({"a": 1, "b": torch.exp}, ["c"]) == ("b", "c")
 
 
+def test_the_handler_evaluates_only_descendants_in_full(mixed):
+    data, widths = mixed.simulate(50), []
+    hook = mixed.mechanism("count").register_forward_hook(lambda _, __, law: widths.append(law.batch_shape.numel()))
+    cnf.counterfactual(mixed, data, {"binary": 1})()
+    hook.remove()
+    assert widths == [1]
+
+
 def test_a_null_intervention_returns_the_factual_rows_of_every_kind(mixed):
     data = mixed.simulate(300)
     for node in mixed.nodes:
