@@ -121,6 +121,8 @@ class TableFit:
 def _why_absent(frame: pd.DataFrame, absent: list[Any]) -> str:
     if absent[0] in map(str, frame.index.names):
         return "It is in the index: call reset_index() first."
+    if absent[0].casefold() in (str(label).strip().casefold() for label in frame.columns):
+        return "Names must match in case and spaces too: rename the columns."
     if any(absent[0] in str(label) and set(str(label)) & set(";,|\t") for label in frame.columns):
         return "The likely cause is a file read with the wrong separator: pass sep= when reading it."
     if any(str(label).startswith("Unnamed: ") for label in frame.columns):

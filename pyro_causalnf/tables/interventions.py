@@ -1,6 +1,7 @@
 """Read `do=` in a table's own terms, and restate it for the tensor sweeps."""
 
 from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -37,7 +38,10 @@ def read_do(
 
 def at_rows(do: Mapping[str, Intervention], rows: slice | Tensor) -> dict[str, Intervention]:
     """Restrict the result of `read_do` to some of its rows."""
-    return {node: given[rows] if isinstance(given, Tensor) and given.dim() else given for node, given in do.items()}
+    return {
+        node: given[rows] if isinstance(given, _Function) or (isinstance(given, Tensor) and given.dim()) else given
+        for node, given in do.items()
+    }
 
 
 def keeping_noise(schema: Schema, do: Mapping[str, Intervention]) -> dict[str, Intervention]:
@@ -62,8 +66,8 @@ def _read(column: Column, given: Any, index: pd.Index, device: torch.device, by_
             return given
         given = given.sample()
     elif callable(given):
-        return _on_tensors(column, given)
-    if is_list_like(given) and getattr(given, "ndim", 1):
+        return _Function(column, given, index)
+    if _is_per_row(given):
         return _encoded(column, per_row(given, index, what, by_label), device)
     return _encoded(column, pd.Series([given.item() if hasattr(given, "item") else given]), device)[0]
 
@@ -78,16 +82,32 @@ def _encoded(column: Column, cells: pd.Series, device: torch.device) -> Tensor:
     return torch.from_numpy(values).to(device)
 
 
-def _on_tensors(column: Column, function: Callable[[pd.Series], Any]) -> Callable[[Tensor], Tensor]:
-    def apply(natural: Tensor) -> Tensor:
-        cells = column.readable(natural.detach().cpu().numpy().ravel())
-        result = function(cells)
-        if not is_list_like(result) or not getattr(result, "ndim", 1):
-            result = np.full(len(cells), result)
-        result = per_row(result, cells.index, f"the result of do[{column.label!r}]")
-        return _encoded(column, result, natural.device).reshape(natural.shape)
+@dataclass(frozen=True)
+class _Function:
+    """A user's function of a Series, as a function of encoded values whose last axis is the rows of `index`."""
 
-    return apply
+    column: Column
+    function: Callable[[pd.Series], Any]
+    index: pd.Index
+
+    def __getitem__(self, rows: slice | Tensor) -> "_Function":
+        return replace(self, index=self.index[rows if isinstance(rows, slice) else rows.cpu().numpy()])
+
+    def __call__(self, natural: Tensor) -> Tensor:
+        if natural.dim() > 1:
+            return torch.stack([self(scenario) for scenario in natural])
+        cells = self.column.readable(natural.detach().cpu().numpy().ravel())
+        if len(cells) == len(self.index):
+            cells.index = self.index
+        result = self.function(cells)
+        if not _is_per_row(result):
+            result = np.full(len(cells), result)
+        result = per_row(result, cells.index, f"the result of do[{self.column.label!r}]")
+        return _encoded(self.column, result, natural.device).reshape(natural.shape)
+
+
+def _is_per_row(given: Any) -> bool:
+    return is_list_like(given) and getattr(given, "ndim", 1) > 0
 
 
 def _lottery(column: Column, chances: Mapping[Hashable, float], device: torch.device) -> Distribution:

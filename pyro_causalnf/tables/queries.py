@@ -1,6 +1,5 @@
 """Queries that take and return tables. Each works through its rows in chunks, and is a method of `FlowSCM`."""
 
-import operator
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -17,6 +16,7 @@ from pyro_causalnf.tables.frames import Table, assemble, backend_of, from_pandas
 from pyro_causalnf.tables.interventions import Do, at_rows, keeping_noise, read_do
 from pyro_causalnf.tables.model import TableModel
 from pyro_causalnf.tables.results import Results
+from pyro_causalnf.tables.rowwise import whole_number
 from pyro_causalnf.tables.support import warn_if_impossible
 from pyro_causalnf.training.dataset import Dataset
 from pyro_causalnf.training.gaps import complete, marginal_log_prob
@@ -44,7 +44,7 @@ def sample(
     Returns:
         A table with the fitted table's names, dtypes and library.
     """
-    n, wanted = _count(n, "n", least=0), _wanted(model, outcomes)
+    n, wanted = whole_number(n, "n", least=0), _wanted(model, outcomes)
     results = Results(model, n)
     with torch.no_grad(), seeded(seed, model.device):
         settings = read_do(model.schema, do, pd.RangeIndex(n), model.device, by_label=False)
@@ -87,7 +87,7 @@ def counterfactual(
         settings = read_do(model.schema, do, frame.index, model.device)
         model.graph.check_intervention(settings, wanted)
         if num_samples is not None:
-            frame, settings = _repeated(frame, settings, _count(num_samples, "num_samples", least=1))
+            frame, settings = _repeated(frame, settings, whole_number(num_samples, "num_samples", least=1))
         cells, results = model.schema.find(frame), Results(model, len(frame))
         changing = {*settings, *model.affected(settings)}
         for rows, observed in _encoded_chunks(model, cells):
@@ -125,6 +125,8 @@ def log_prob(model: TableModel, data: Table, do: Do | None = None, *, seed: int 
     with torch.no_grad(), seeded(seed, model.device):
         settings = read_do(model.schema, do, frame.index, model.device)
         model.graph.check_intervention(settings)
+        if varying := [label for label, given in (do or {}).items() if getattr(given, "batch_shape", ())]:
+            raise ValueError(f"log_prob needs one distribution for all rows, but do[{varying[0]!r}] has one per row.")
         for rows, observed in _encoded_chunks(model, model.schema.find(frame)):
             total[rows] = _score(model, observed, at_rows(settings, rows)).cpu().numpy()
     return series_from_pandas(pd.Series(total, frame.index, name="log_prob", copy=False), backend_of(data))
@@ -185,14 +187,6 @@ def _wanted(model: TableModel, outcomes: Iterable[Hashable] | None) -> list[str]
     if not (nodes := list(map(model.schema.node, [outcomes] if isinstance(outcomes, str) else outcomes))):
         raise ValueError("outcomes must name at least one node.")
     return list(dict.fromkeys(nodes))
-
-
-def _count(given: Any, name: str, least: int) -> int:
-    if isinstance(given, bool) or not hasattr(given, "__index__"):
-        raise TypeError(f"{name} must be a whole number, not {given!r:.60}.")
-    if given < least:
-        raise ValueError(f"{name} must be at least {least}, not {given}.")
-    return operator.index(given)
 
 
 def _repeated(

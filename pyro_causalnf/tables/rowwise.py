@@ -1,5 +1,6 @@
-"""Arguments that hold one entry per row of a table."""
+"""Arguments that count rows, or hold one entry per row of a table."""
 
+import operator
 from typing import Any
 
 import narwhals as nw
@@ -7,7 +8,16 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
-__all__ = ["per_row"]
+__all__ = ["per_row", "whole_number"]
+
+
+def whole_number(given: Any, name: str, least: int) -> int:
+    """Check an argument that counts something."""
+    if isinstance(given, bool) or not hasattr(given, "__index__"):
+        raise TypeError(f"{name} must be a whole number, not {given!r:.60}.")
+    if given < least:
+        raise ValueError(f"{name} must be at least {least}, not {given}.")
+    return operator.index(given)
 
 
 def per_row(given: Any, index: pd.Index, what: str, by_label: bool = True) -> pd.Series:

@@ -1,7 +1,5 @@
 """The saved form of a model: graph, columns and mechanisms as JSON, weights as tensors, in one file."""
 
-import hashlib
-import json
 import os
 from collections.abc import Mapping
 from dataclasses import asdict
@@ -44,26 +42,18 @@ def save(model: TableModel, path: str | os.PathLike[str]) -> None:
         "setup": asdict(model.setup),
         "mechanisms": mechanisms,
     }
-    write_tensor_file(Path(path), record | {"checksum": _checksum(record, tensors)}, tensors)
+    write_tensor_file(Path(path), record, tensors)
 
 
 def read_parts(path: str | os.PathLike[str]) -> tuple[CausalGraph, dict[str, Mechanism], Schema, Setup]:
     """Read what `save` wrote, as the arguments of a `TableModel`."""
-    record, tensors = read_tensor_file(Path(path))
-    name, version = os.fspath(path), record.get("version")
-    if not isinstance(version, int):
-        raise ValueError(f"{name!r} is not a model that pyro_causalnf saved: it has no format version.")
-    if version > FORMAT_VERSION:
-        raise ValueError(
-            f"{name!r} has format version {version}, newer than the {FORMAT_VERSION} that this release reads. "
-            "Upgrade pyro-causalnf."
-        )
-    if record.pop("checksum", None) != _checksum(record, tensors):
-        raise ValueError(f"{name!r} is damaged: its contents do not match their checksum.")
+    record, tensors = read_tensor_file(Path(path), FORMAT_VERSION)
     try:
         return _parts(record, tensors)
     except (KeyError, TypeError, ValueError, AttributeError, RuntimeError) as error:
-        raise ValueError(f"{name!r} does not describe a valid model ({type(error).__name__}: {error}).") from error
+        raise ValueError(
+            f"{os.fspath(path)!r} does not describe a valid model ({type(error).__name__}: {error})."
+        ) from error
 
 
 def _parts(record: Any, tensors: Mapping[str, Tensor]) -> tuple[CausalGraph, dict[str, Mechanism], Schema, Setup]:
@@ -78,10 +68,3 @@ def _parts(record: Any, tensors: Mapping[str, Tensor]) -> tuple[CausalGraph, dic
     }
     columns = {str(column.label): column for column in map(column_from_record, record["columns"])}
     return graph, mechanisms, Schema(columns, record["backend"]), Setup(**record["setup"])
-
-
-def _checksum(record: Mapping[str, Any], tensors: dict[str, Tensor]) -> str:
-    digest = hashlib.sha256(json.dumps(record, sort_keys=True).encode())
-    for name in sorted(tensors):
-        digest.update(tensors[name].numpy().tobytes())
-    return digest.hexdigest()

@@ -1,5 +1,6 @@
-"""A safetensors file that also holds a JSON record, written atomically."""
+"""A safetensors file that also holds a JSON record and a checksum, written atomically."""
 
+import hashlib
 import json
 import os
 import secrets
@@ -18,7 +19,8 @@ _KEY = "pyro_causalnf"
 
 def write_tensor_file(path: Path, record: Mapping[str, Any], tensors: dict[str, Tensor]) -> None:
     """Write the file whole or not at all: a failure leaves what was at `path` untouched."""
-    content = safetensors.torch.save(tensors, {_KEY: json.dumps(record)})
+    text = json.dumps(record)
+    content = safetensors.torch.save(tensors, {_KEY: text, "sha256": _checksum(text, tensors)})
     if not path.parent.is_dir():
         raise FileNotFoundError(f"Cannot write {str(path)!r}: its folder does not exist.")
     partial = path.with_name(f".{secrets.token_hex(8)}.partial")
@@ -32,16 +34,34 @@ def write_tensor_file(path: Path, record: Mapping[str, Any], tensors: dict[str, 
         partial.unlink(missing_ok=True)
 
 
-def read_tensor_file(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """Read what `write_tensor_file` wrote. Nothing in the file is executed."""
+def read_tensor_file(path: Path, newest: int | None = None) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """Read and verify what `write_tensor_file` wrote, refusing a record whose `version` is above `newest`."""
+    name = repr(str(path))
     if not path.is_file():
-        raise FileNotFoundError(f"There is no file at {str(path)!r}.")
+        raise FileNotFoundError(f"There is no file at {name}.")
     try:
         with safetensors.safe_open(path, framework="pt") as file:
-            record = json.loads((file.metadata() or {}).get(_KEY, "null"))
-            if not isinstance(record, dict):
-                raise ValueError("it has no record of a model")
+            metadata = file.metadata() or {}
             # Copies outlive the memory map, so the file may be replaced afterwards.
-            return record, {key: file.get_tensor(key).clone() for key in sorted(file.keys())}
+            tensors = {key: file.get_tensor(key).clone() for key in sorted(file.keys())} if _KEY in metadata else {}
+        record = json.loads(metadata.get(_KEY, "null"))
+        if not isinstance(record, dict):
+            raise ValueError("it has no record of a model")
     except (safetensors.SafetensorError, ValueError, RecursionError) as error:
-        raise ValueError(f"{str(path)!r} is truncated, damaged, or not saved by pyro_causalnf ({error}).") from None
+        raise ValueError(f"{name} is truncated, damaged, or not saved by pyro_causalnf ({error}).") from None
+    if newest is not None and isinstance(version := record.get("version"), int) and version > newest:
+        raise ValueError(
+            f"{name} has format version {version}, newer than the {newest} that this release reads. "
+            "Upgrade pyro-causalnf."
+        )
+    if metadata.get("sha256") != _checksum(metadata[_KEY], tensors):
+        raise ValueError(f"{name} is damaged: its contents do not match their checksum.")
+    return record, tensors
+
+
+def _checksum(text: str, tensors: Mapping[str, Tensor]) -> str:
+    digest = hashlib.sha256(text.encode())
+    for key, tensor in sorted(tensors.items()):
+        digest.update(f"{key} {tensor.dtype} {list(tensor.shape)}".encode())
+        digest.update(tensor.detach().cpu().double().numpy().tobytes())
+    return digest.hexdigest()

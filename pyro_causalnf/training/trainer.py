@@ -1,6 +1,7 @@
 """Fit every mechanism of a graph. The likelihood splits by node, except where cells are missing."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
 from tempfile import TemporaryDirectory
@@ -20,6 +21,7 @@ from pyro_causalnf.training.dataset import Dataset, chunks
 from pyro_causalnf.training.gaps import Pattern, complete, expectation_maximisation, starting_rows
 from pyro_causalnf.training.node import fit_mechanism, refit_mechanism
 from pyro_causalnf.training.spool import Spool
+from pyro_causalnf.training.threads import map_on_threads
 
 __all__ = ["Trainer"]
 
@@ -48,7 +50,8 @@ class Trainer:
 
     def __post_init__(self) -> None:
         self._parents = {str(node): [str(parent) for parent in self.graph.parents(node)] for node in self.graph.nodes}
-        self._node_seeds = dict(zip(self._parents, self._seeds(len(self._parents)), strict=True))
+        seeds = np.random.SeedSequence(self.seed % 2**64).generate_state(len(self._parents))
+        self._node_seeds = dict(zip(self._parents, seeds.tolist(), strict=True))
         self.checkpoint.depend_on((self._parents, self.domains, self.seed))
 
     def fit(self, data: Dataset) -> dict[str, Mechanism]:
@@ -105,7 +108,8 @@ class Trainer:
                 self.checkpoint.put((stage, node), mechanism)
             return mechanism.to(data.device)
 
-        return self._each(stage, nodes, fit_node)
+        with closing(map_on_threads(fit_node, nodes, len(data))) as fitted:
+            return dict(zip(self._track(stage, nodes), fitted, strict=True))
 
     def _settle(
         self, stage: str, nodes: Sequence[str], mechanisms: Mapping[str, Mechanism], data: Dataset
@@ -121,11 +125,5 @@ class Trainer:
             self.checkpoint.put((stage, node), mechanisms[node])
         return {node: mechanisms[node] for node in nodes}
 
-    def _each(self, stage: str, nodes: Sequence[str], fit_node: Callable[[str], Mechanism]) -> dict[str, Mechanism]:
-        return {node: fit_node(node) for node in self._track(stage, nodes)}
-
     def _track(self, stage: str, steps: Iterable[T]) -> Iterable[T]:
         return tqdm(steps, desc=stage, leave=False) if self.progress else steps
-
-    def _seeds(self, count: int) -> list[int]:
-        return np.random.SeedSequence(self.seed % 2**64).generate_state(count).tolist()

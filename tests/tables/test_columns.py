@@ -76,6 +76,7 @@ def test_kinds_override_inference():
         (["2020-01-02", "2020-03-04"], None, "dates"),
         (["02/01/2020", "04/03/2020"], None, "dates"),
         ([1.0, 2.0, np.inf], None, "inf.*division by zero"),
+        ([2**60, 2**60 + 1, 2**60 + 5], None, "more digits"),
         ([None, None], None, "no values"),
         ([[1], [2]], None, "nested"),
         ([1j, 2j], None, "complex"),
@@ -94,8 +95,16 @@ def test_a_bad_column_is_named_with_its_cause(values, kind, cause):
         column(values, kind, name="income")
 
 
-@pytest.mark.parametrize(("values", "doubt"), [(["yes", "no", "Yes "], "'yes' and 'Yes '"), (["a", "b", "n/a"], "n/a")])
-def test_untidy_levels_warn(values, doubt):
+@pytest.mark.parametrize(
+    ("values", "doubt"),
+    [
+        (["yes", "no", "Yes "], "'yes' and 'Yes '"),
+        (["café", "cafe\u0301"], "different levels"),
+        (["a", "b", "n/a"], "n/a"),
+        ([3, 1, 4, 1, 5, 14], "total"),
+    ],
+)
+def test_untidy_cells_warn(values, doubt):
     with pytest.warns(CausalWarning, match=doubt):
         column(values)
 

@@ -44,6 +44,16 @@ def test_fits_are_repeatable_and_touch_nothing_global(chain, local_params):
     assert torch.equal(state, torch.get_rng_state()) and not pyro.get_param_store().keys()
 
 
+def test_threads_do_not_change_the_fit(mixed, mixed_graph, mixed_model):
+    torch.set_num_threads(2)
+    try:
+        model = fit(mixed, mixed_graph)
+        assert torch.get_num_threads() == 2
+    finally:
+        torch.set_num_threads(1)
+    assert model.log_prob(mixed).equals(mixed_model.log_prob(mixed))
+
+
 @pytest.mark.parametrize(("shift", "scale"), [(1e9, 1), (0, 1e-9), (0, 1e9)])
 def test_units_do_not_matter(chain, shift, scale):
     data = chain[["a", "b"]][:500]

@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 import numpy as np
 import pandas as pd
 import pyro.distributions as dist
@@ -30,7 +32,7 @@ def test_a_missing_label_is_fitted_without_bias(rng):
     assert (drawn.x == "a").mean() == pytest.approx((x == "a").mean(), abs=0.025)
 
 
-@pytest.mark.parametrize("noise", [1.0, 0.01])
+@pytest.mark.parametrize("noise", [1.0, 0.15, 0.01])
 def test_posterior_draws_match_gaussian_conditioning(rng, noise):
     mixing = np.tril(np.ones((3, 3))) * [1, noise, noise]
     data = pd.DataFrame(rng.normal(size=(3000, 3)) @ mixing.T, columns=list("abc"))
@@ -40,6 +42,14 @@ def test_posterior_draws_match_gaussian_conditioning(rng, noise):
     gain = joint[:2, 2] / joint[2, 2]
     np.testing.assert_allclose(draws.mean(), 1.5 * gain, atol=0.12 * noise)
     np.testing.assert_allclose(draws.cov(), joint[:2, :2] - np.outer(gain, joint[2, :2]), atol=0.15 * noise**2)
+
+
+def test_evidence_reaches_the_top_of_a_long_missing_chain(rng):
+    names = list("abcdefgh")
+    data = pd.DataFrame((rng.normal(size=(2000, 8)) * [1, *[0.3] * 7]).cumsum(1), columns=names)
+    model = cnf.fit(data, list(pairwise(names)), progress=False)
+    draws = model.impute({"h": 2.5}, num_samples=500, seed=0).a
+    assert (draws.mean(), draws.std()) == pytest.approx((2.5 / 1.63, (1 - 1 / 1.63) ** 0.5), abs=0.12)
 
 
 def test_a_counterfactual_from_some_columns(chain_model):

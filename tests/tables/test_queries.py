@@ -72,6 +72,19 @@ def test_functions_get_the_natural_values(chain_model, chain, mixed_model, mixed
     assert answer.t.equals(~mixed.t) and set(answer.colour) == {"blue", "green"}
 
 
+def test_a_function_sees_the_tables_index(chain_model, chain, small_chunks):
+    data = chain[:300][::-1]
+    answer = chain_model.counterfactual(data, {"d": lambda d: d - data.c})
+    assert answer.d.equals(data.d - data.c)
+
+
+def test_a_distribution_per_row_can_be_drawn_but_not_scored(chain_model, chain, small_chunks):
+    law = dist.Normal(torch.tensor(chain.a[:300].to_numpy()), 0.01)
+    np.testing.assert_allclose(chain_model.sample(300, {"b": law}).b, chain.a[:300], atol=0.06)
+    with pytest.raises(ValueError, match="one distribution for all rows"):
+        chain_model.log_prob(chain[:300], {"b": law})
+
+
 def test_distributions_as_interventions(chain_model, mixed_model):
     drawn = chain_model.sample(5000, {"b": dist.Normal(1.0, 0.5)}, seed=0)
     assert abs(drawn.a.corr(drawn.b)) < 0.05 and drawn.c.mean() == pytest.approx(1, abs=0.1)

@@ -12,8 +12,8 @@ from pyro_causalnf.mechanisms import Domain
 from pyro_causalnf.tables.columns.base import Column
 from pyro_causalnf.tables.columns.domains import numeric_kind, wide_domain
 from pyro_causalnf.tables.columns.labelled import LabelledColumn
-from pyro_causalnf.tables.columns.numeric import NumericColumn, is_whole, to_numbers
-from pyro_causalnf.tables.columns.screening import screen_identifier, screen_text
+from pyro_causalnf.tables.columns.numeric import NumericColumn, is_whole, number_dtype, to_numbers
+from pyro_causalnf.tables.columns.screening import screen_identifier, screen_text, screen_total
 
 __all__ = ["MAX_LEVELS", "Kind", "impossible", "infer_column"]
 
@@ -69,8 +69,11 @@ def _numeric(cells: pd.Series, kind: Kind | None) -> Column:
     distinct, counts = np.unique(values[~np.isnan(values)], return_counts=True)
     if not len(distinct):
         raise ValueError(f"Column {label!r} holds only NaN. Leave it out of the graph.")
-    dtype = cells.dtype if is_numeric_dtype(cells.dtype) else np.dtype(object)
+    dtype = number_dtype(cells.dtype)
     span = (float(distinct[0]), float(distinct[-1]))
+    if dtype.kind in "iu" and max(map(abs, span)) > max(2**53, 2**32 * (span[1] - span[0])):
+        raise ValueError(f"Column {label!r} has more digits than float64 keeps. Subtract its minimum first.")
+    screen_total(label, values)
     if kind is None:
         kind = numeric_kind(distinct, counts)
         if kind == "integer" or dtype.kind in "iu":

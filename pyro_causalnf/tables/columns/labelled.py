@@ -31,7 +31,10 @@ class LabelledColumn(Column):
 
     def decode(self, values: np.ndarray, dtype: Any = None) -> Any:
         labels = pd.array(list(self.labels), dtype=dtype) if self._holds_labels(dtype) else self._label_array
-        return labels.take(values.astype(np.intp))
+        codes = values.clip(0, len(labels) - 1).astype(np.intp)
+        if (strays := values[codes != values]).size:
+            raise ValueError(f"{strays[0]} is no code of column {self.label!r}: 0, 1, ... stand for {self.describe()}.")
+        return labels.take(codes)
 
     def describe(self) -> str:
         return listing(self.labels, limit=6)

@@ -11,7 +11,7 @@ from pandas.api.types import is_bool_dtype, is_numeric_dtype
 from pyro_causalnf.errors import listing
 from pyro_causalnf.tables.columns.base import Column
 
-__all__ = ["NumericColumn", "is_whole", "to_numbers"]
+__all__ = ["NumericColumn", "is_whole", "number_dtype", "to_numbers"]
 
 MAX_MAGNITUDE = 1e100
 _LEVEL_TOLERANCE = 2e-7  # lets 0.1 name the level that float32 stored
@@ -38,6 +38,15 @@ def to_numbers(cells: pd.Series, label: object) -> np.ndarray:
             "The likely cause is a division by zero or a log of zero. Set such cells to NaN to treat them as missing."
         )
     return values
+
+
+def number_dtype(dtype: Any) -> Any:
+    """The dtype in which to return numbers that came in `dtype`: itself, unless it is sparse, decimal or a category."""
+    if isinstance(dtype, pd.SparseDtype):
+        return dtype.subtype
+    if isinstance(dtype, pd.CategoricalDtype):
+        return dtype.categories.dtype
+    return dtype if dtype == np.object_ or dtype.kind in "biuf" else np.dtype(np.float64)
 
 
 def _plain(value: float) -> float:
@@ -69,7 +78,7 @@ class NumericColumn(Column):
         return to_numbers(cells, self.label) if self.kind == "constant" else self.encode(cells)
 
     def decode(self, values: np.ndarray, dtype: Any = None) -> Any:
-        dtype = dtype if dtype is not None and is_numeric_dtype(dtype) else self.dtype
+        dtype = number_dtype(dtype) if dtype is not None and is_numeric_dtype(dtype) else self.dtype
         storage = getattr(dtype, "numpy_dtype", dtype)
         if storage == np.object_:
             return (values if self.domain.kind == "continuous" else _narrowed(values, np.dtype(int))).astype(object)

@@ -25,7 +25,8 @@ def column_to_record(column: Column) -> dict[str, Any]:
         record = {"label": _write_label(column.label), "dtype": _write_dtype(column.dtype)}
         if isinstance(column, LabelledColumn):
             record["labels"] = list(map(_write_label, column.labels))
-    except TypeError as error:
+        _read_dtype(record["dtype"])  # never write what cannot be read back
+    except (TypeError, ValueError) as error:
         raise TypeError(f"Cannot save column {column.label!r}: {error}") from None
     return record | {"domain": asdict(column.domain), "span": column.span, "shares": column.shares}
 

@@ -1,13 +1,14 @@
 """Catch columns that would fit without complaint and mean nothing: misread numbers, dates, identifiers."""
 
 import re
+import unicodedata
 from collections.abc import Hashable, Sequence
 
 import numpy as np
 
 from pyro_causalnf.errors import listing, warn
 
-__all__ = ["screen_identifier", "screen_text"]
+__all__ = ["screen_identifier", "screen_text", "screen_total"]
 
 _NUMBER = re.compile(r"[-+\u2212(]?[$€£¥]?\s?[-+]?[.,]?\d[\d.,'\u2019\s]*([eE][-+]?\d+)?\s?[-%$€£¥)]?")
 _DATE = re.compile(
@@ -51,9 +52,14 @@ def screen_text(label: Hashable, distinct: Sequence[Hashable], counts: np.ndarra
         warn(f"Column {label!r}: {listing(marks)} is fitted as a level. If it marks a missing cell, make it None.")
     spellings: dict[str, Hashable] = {}
     for cell, text in zip(distinct, texts, strict=True):
-        if (first := spellings.setdefault(text.casefold() if len(text) > 2 else text, cell)) is not cell:
+        if (first := spellings.setdefault(_folded(text), cell)) is not cell:
             warn(f"Column {label!r}: {first!r} and {cell!r} are fitted as different levels. Merge them if they agree.")
             break
+
+
+def _folded(text: str) -> str:
+    text = unicodedata.normalize("NFKC", text)
+    return text.casefold().rstrip(".") if len(text) > 2 else text  # short codes, such as Aa and aa, differ by case
 
 
 def _mostly(pattern: re.Pattern[str], texts: list[str], counts: np.ndarray) -> list[str]:
@@ -70,7 +76,7 @@ def _why_text(texts: list[str], numbers: list[str]) -> str:
             f"The likely cause is {listing(others, limit=5)} among them: remove the rows that are not data, "
             "and name the marks for missing cells in na_values= when reading the file."
         )
-    if dressed := [text for text in numbers if not re.fullmatch(r"[-+\d.eE]+", text) or text.count(".") > 1]:
+    if dressed := [text for text in numbers if not re.fullmatch(r"[-+]?\d*\.?\d*([eE][-+]?\d+)?", text)]:
         return (
             f"The likely cause is a separator or a symbol, as in {dressed[0]!r}: "
             "read the file with thousands= or decimal=, or strip the symbol and use pd.to_numeric."
@@ -88,3 +94,14 @@ def screen_identifier(label: Hashable, distinct: np.ndarray, counts: np.ndarray)
             f"Column {label!r} looks like an identifier: every row has its own whole number. "
             f"Leave it out of the graph. {_override(label, 'integer')}"
         )
+
+
+def screen_total(label: Hashable, values: np.ndarray) -> None:
+    """Warn if the last value is a spreadsheet's total of those above it."""
+    above, last = values[:-1], values[-1]
+    if (
+        len(above) >= 5
+        and abs(last) > 2 * np.nanmax(np.abs(above), initial=0) > 0
+        and np.isclose(last, np.nansum(above), atol=0)
+    ):
+        warn(f"The last value of column {label!r} is the sum of the others. If that row is a total, drop it.")

@@ -12,10 +12,11 @@ from pyro_causalnf.training.dataset import Dataset
 from pyro_causalnf.training.gaps.pattern import Pattern
 from pyro_causalnf.training.gaps.posterior import Chains
 from pyro_causalnf.training.node import Rows, refit_mechanism
+from pyro_causalnf.training.threads import map_on_threads
 
 __all__ = ["expectation_maximisation", "starting_rows"]
 
-_CHAINS = 8000
+_CHAINS = 4000
 _MAX_CHAINS_PER_ROW = 10
 _MAX_ROUNDS = 40
 _POOLED_DRAWS = 4
@@ -58,7 +59,6 @@ def expectation_maximisation(
     settled = Dataset(data.values, data.weight, pattern.excluded)[~is_latent]
     copies = min(max(_CHAINS // int(is_latent.sum()), 1), _MAX_CHAINS_PER_ROW)
     chains = Chains(model, data[is_latent.nonzero()[:, 0].repeat(copies)])
-    chains.burn_in()
     rounds = _rounds(model, pattern, nodes)
     for round_ in track(range(rounds)):
         draws = []
@@ -67,10 +67,13 @@ def expectation_maximisation(
             chains.advance()
             draws.append(chains.draw())
         parts = [settled, *(_diluted(draw, copies * len(draws)) for draw in draws)]
-        for node in nodes:
-            mechanism = model.mechanism(node)
-            batches = [rows for part in parts if len((rows := part.rows(node, mechanism.parents)).value)]
-            refit_mechanism(mechanism, partial(iter, batches))
+        list(map_on_threads(partial(_refit, model, parts), nodes, len(data)))
+
+
+def _refit(model: StructuralModel, parts: Sequence[Dataset], node: str) -> None:
+    mechanism = model.mechanism(node)
+    batches = [rows for part in parts if len(rows := part.rows(node, mechanism.parents))]
+    refit_mechanism(mechanism, lambda: batches)
 
 
 def _diluted(data: Dataset, copies: int) -> Dataset:

@@ -1,7 +1,7 @@
 """Draw missing cells from their posterior, given the observed cells of their rows."""
 
 import math
-from collections.abc import Iterable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -15,30 +15,36 @@ from pyro_causalnf.training.gaps.pattern import Pattern
 
 __all__ = ["Chains", "complete"]
 
-# Step sizes in units of a node's noise. The small ones find a posterior that a nearly noiseless child pins down.
-_WIDTHS = (1.0, 0.3, 0.06, 0.01)
+# Step sizes in units of a node's noise, for cells that the rest of their row pins down.
+_SMALL_WIDTHS = (0.3, 0.06, 0.01)
 _CANDIDATES = 8
-_FIRST_CANDIDATES = 96
-_BURN_IN = 5
-_CARRIED_GENERATIONS = 3
+_FIRST_CANDIDATES = 64
+_FEW_CHOICES = 12
+_MAX_BURN_IN = 25
+_CARRIED_GENERATIONS = 12
 _CELLS = 2**17
 
 
 def complete(model: StructuralModel, data: Dataset) -> Dataset:
     """Fill each row's missing cells with one draw from their joint posterior."""
-    if not data.gaps():
-        return data
-    chains = Chains(model, data)
-    chains.burn_in()
-    return chains.draw()
+    return Chains(model, data).draw() if data.gaps() else data
+
+
+@dataclass
+class _Proposal:
+    """Candidates, on the first axis, for the nodes that move; the rows in which each does; and their log-weights."""
+
+    values: dict[str, Tensor]
+    moved: dict[str, Tensor]
+    score: Tensor
 
 
 class Chains:
     """One Gibbs chain per row over that row's latent cells, with all rows advanced together.
 
     A step offers a cell several candidates, its current value among them, and keeps one in proportion to the
-    likelihood. Where a child is missing too, a second step carries the child along by its noise, because a tight link
-    would otherwise hold both in place.
+    likelihood. Where a child is missing too, another step carries the missing descendants along by their noise,
+    because a tight link would otherwise hold both ends in place.
     """
 
     def __init__(self, model: StructuralModel, data: Dataset) -> None:
@@ -46,22 +52,19 @@ class Chains:
         self.pattern = Pattern(model.graph, data)
         self._weight = data.weight
         self._values = dict(data.values)
+        self._tight: dict[str, Tensor] = {}
+        self._children = {node: list(map(str, model.graph.children(node))) for node in self.pattern.latent}
         self._position = {node: index for index, node in enumerate(model.nodes)}
         for node, missing in self.pattern.missing.items():
             self._redraw(node, missing)
-
-    def burn_in(self) -> None:
-        """Move from the starting draws, which ignore the descendants, to the posterior."""
-        for node in self.pattern.latent:
-            self._update(node, 1.0, _FIRST_CANDIDATES)
-        for _ in range(_BURN_IN):
-            self.advance()
+        self._burn_in()
 
     def advance(self) -> None:
-        """Update every latent cell, at every step size."""
-        for node in self.pattern.latent:
-            for width in _WIDTHS if self._has_normal_noise(node) else (1.0,):
-                self._update(node, width, _CANDIDATES)
+        """Update every latent cell."""
+        for node, latent in self.pattern.latent.items():
+            self._update(node, latent.nonzero()[:, 0], 1.0, _CANDIDATES)
+            for width in _SMALL_WIDTHS:
+                self._update(node, self._tight[node], width, _CANDIDATES)
 
     def draw(self) -> Dataset:
         """Return the current rows. Cells that no observation bears on are drawn afresh, and marked as excluded."""
@@ -69,49 +72,84 @@ class Chains:
             self._redraw(node, missing & ~self.pattern.latent[node] if node in self.pattern.latent else missing)
         return Dataset(dict(self._values), self._weight, self.pattern.excluded)
 
+    def _burn_in(self) -> None:
+        """Move from the starting draws, which ignore the descendants, to the posterior."""
+        latent = self.pattern.latent
+        for node, mask in latent.items():
+            rows = mask.nonzero()[:, 0]
+            law = self._law(node, self._gather(node, rows[:1]), rows[:1])
+            has_normal_noise = isinstance(law, MonotoneDistribution) and not law.has_enumerate_support
+            self._tight[node] = rows[
+                (self._update(node, rows, 1.0, _FIRST_CANDIDATES) < _FEW_CHOICES) & has_normal_noise
+            ]
+        if latent:
+            cells_per_row = sum(int(mask.sum()) for mask in latent.values()) / int(self.pattern.latent_rows().sum())
+            for _ in range(min(round(3 + 2 * cells_per_row), _MAX_BURN_IN)):
+                self.advance()
+
     def _redraw(self, node: str, mask: Tensor) -> None:
         column = self._values[node] = self._values[node].clone()
         for rows in mask.nonzero()[:, 0].split(_CELLS):
             if len(rows):
-                column[rows] = self._law(node, self._gather([node], rows), rows).sample().to(column.dtype)
+                column[rows] = self._law(node, self._gather(node, rows), rows).sample().to(column.dtype)
 
-    def _update(self, node: str, width: float, count: int) -> None:
+    def _update(self, node: str, rows: Tensor, width: float, count: int) -> Tensor:
+        """Take both kinds of step, and return how many of each row's candidates were in the running."""
         latent = self.pattern.latent
-        plans = [(latent[node], set[str]())]
-        if tied := [latent[child] for child in self._children([node]) if child in latent]:
-            plans.append((latent[node] & torch.stack(tied).any(0), self._carried(node)))
-        for mask, carried in plans:
-            rows = mask.nonzero()[:, 0]
-            for part in chunks(len(rows), _CELLS // max(count, self._level_count(node))):
-                self._step(node, rows[part], width, count, carried)
+        size = _CELLS // max(count, len(self.model.mechanism(node).domain.levels))
+        choices = torch.full_like(rows, count, dtype=torch.float64)
+        for part in chunks(len(rows), size):
+            tied = [latent[child][rows[part]] for child in self._children[node] if child in latent]
+            if tied and len(some := torch.stack(tied).any(0).nonzero()[:, 0] + part.start):
+                choices[some] = self._step(node, rows[some], width, count, _CARRIED_GENERATIONS)
+            choices[part] = choices[part].minimum(self._step(node, rows[part], width, count, 0))
+        return choices
 
-    def _step(self, node: str, rows: Tensor, width: float, count: int, carried: set[str]) -> None:
-        affected = self._children([node, *carried])
-        current = self._gather([node, *affected], rows)
-        proposed = dict(current)
-        proposed[node], score = self._candidates(self._law(node, current, rows), current[node], width, count)
-        for child in affected:
-            law = self._law(child, proposed, rows)
-            term = law.log_prob(current[child])
-            if child in carried:
-                follows = self.pattern.latent[child][rows]
-                noise = to_noise(self._law(child, current, rows), current[child])
-                proposed[child] = torch.where(follows, from_noise(law, noise), current[child])
-                term = term.masked_fill(follows, 0)
-            if child in self.pattern.excluded:
-                term = term.masked_fill(self.pattern.excluded[child][rows], 0)
-            score = score + term
-        gumbel = -torch.empty_like(score).exponential_().log()
-        choice = (score.nan_to_num(-math.inf) + gumbel).argmax(0, keepdim=True)
-        for name in (node, *carried):
-            self._values[name][rows] = proposed[name].expand(score.shape).gather(0, choice)[0]
+    def _step(self, node: str, rows: Tensor, width: float, count: int, generations: int) -> Tensor:
+        law = self._law(node, self._gather(node, rows), rows)
+        candidates, score = self._candidates(law, self._values[node][rows], width, count)
+        proposal = _Proposal({node: candidates}, {node: torch.ones_like(rows, dtype=torch.bool)}, score)
+        depths = dict.fromkeys(self._children[node], 1)
+        while depths:
+            child = min(depths, key=self._position.__getitem__)
+            depth = depths.pop(child)
+            self._respond(child, rows, proposal, may_follow=depth <= generations)
+            if child in proposal.values:
+                depths |= {below: depth + 1 for below in self._children[child] if below not in depths}
+        # A row that is impossible whatever the candidate chooses evenly among them.
+        chances = score.nan_to_num(-1e300, 1e300, -1e300).softmax(0)
+        choice = (chances.cumsum(0)[:-1] < torch.rand_like(chances[0])).sum(0, keepdim=True)
+        for name, values in proposal.values.items():
+            self._values[name][rows] = values.gather(0, choice)[0]
+        return 1 / chances.square().sum(0)
+
+    def _respond(self, node: str, rows: Tensor, proposal: _Proposal, may_follow: bool) -> None:
+        """In the rows where a parent moved, let a latent cell follow by its noise, and score any other."""
+        parents = [parent for parent in self.model.mechanism(node).parents if parent in proposal.values]
+        if not parents:
+            return
+        reached = torch.stack([proposal.moved[parent] for parent in parents]).any(0)
+        if node in self.pattern.excluded:
+            reached &= ~self.pattern.excluded[node][rows]
+        if not len(at := reached.nonzero()[:, 0]):
+            return
+        current, value = self._gather(node, rows[at]), self._values[node][rows[at]]
+        law = self._law(node, current | {parent: proposal.values[parent][:, at] for parent in parents}, at)
+        term = law.log_prob(value)
+        if may_follow and node in self.pattern.latent and (follows := self.pattern.latent[node][rows[at]]).any():
+            followed = from_noise(law, to_noise(self._law(node, current, at), value))
+            proposal.values[node] = self._values[node][rows].repeat(len(proposal.score), 1)
+            proposal.values[node][:, at] = torch.where(follows, followed, value)
+            proposal.moved[node] = reached & self.pattern.latent[node][rows]
+            term = term.masked_fill(follows, 0)
+        proposal.score[:, at] += term
 
     @staticmethod
     def _candidates(law: Distribution, value: Tensor, width: float, count: int) -> tuple[Tensor, Tensor]:
         """Return candidates, and the log-weights that they need besides the likelihood."""
         if law.has_enumerate_support:
             levels = law.enumerate_support().to(value.dtype)
-            return levels, law.log_prob(levels)
+            return levels, law.log_prob(levels).to(value.dtype, copy=True)
         if width == 1:
             fresh = law.sample(torch.Size([count])).to(value.dtype)
         else:
@@ -122,28 +160,9 @@ class Chains:
         candidates = torch.cat([value[None], fresh])
         return candidates, torch.zeros_like(candidates)
 
-    def _carried(self, node: str) -> set[str]:
-        carried: set[str] = set()
-        for _ in range(_CARRIED_GENERATIONS):
-            carried = {child for child in self._children([node, *carried]) if child in self.pattern.latent}
-        return carried
-
-    def _children(self, nodes: Iterable[str]) -> list[str]:
-        children = {str(child) for node in nodes for child in self.model.graph.children(node)}
-        return sorted(children, key=self._position.__getitem__)
-
-    def _gather(self, nodes: list[str], rows: Tensor) -> dict[str, Tensor]:
-        needed = {*nodes, *(parent for node in nodes for parent in self.model.mechanism(node).parents)}
-        return {name: self._values[name][rows] for name in needed}
+    def _gather(self, node: str, rows: Tensor) -> dict[str, Tensor]:
+        return {parent: self._values[parent][rows] for parent in self.model.mechanism(node).parents}
 
     def _law(self, node: str, values: dict[str, Tensor], rows: Tensor) -> Distribution:
         law = self.model.mechanism(node)(values)
         return law if law.batch_shape else law.expand(rows.shape)
-
-    def _level_count(self, node: str) -> int:
-        return len(self.model.mechanism(node).domain.levels)
-
-    def _has_normal_noise(self, node: str) -> bool:
-        first = self.pattern.latent[node].new_zeros(1, dtype=torch.long)
-        law = self._law(node, self._gather([node], first), first)
-        return isinstance(law, MonotoneDistribution) and not law.has_enumerate_support
