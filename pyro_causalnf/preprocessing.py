@@ -24,9 +24,10 @@ class ExogenousFeatures(TransformerMixin, BaseEstimator):
     Args:
         graph: The graph to fit a model on, or a fitted `FlowSCM` to use as it is.
         sensitive: The sensitive node, or a list of them.
-        discrete: What stands for the noise of a discrete value, which only narrows it down: its `"mean"` or a `"draw"`.
+        discrete: A discrete value only narrows its noise down. For descendants of a sensitive node, the feature is a
+            `"draw"` of that noise. Its `"mean"` is not random, but reveals the sensitive value to a flexible learner.
         fit_options: Further arguments of `cnf.fit`, such as `kinds`.
-        seed: For the fit and for any draws.
+        seed: Repeats the same draws on every call. Leave it out if rows will arrive a few at a time.
 
     Attributes:
         scm_: The model, after `fit`.
@@ -37,9 +38,9 @@ class ExogenousFeatures(TransformerMixin, BaseEstimator):
         graph: GraphLike | FlowSCM,
         sensitive: Hashable | list[Hashable],
         *,
-        discrete: Literal["mean", "draw"] = "mean",
+        discrete: Literal["draw", "mean"] = "draw",
         fit_options: Mapping[str, Any] | None = None,
-        seed: int | None = 0,
+        seed: int | None = None,
     ) -> None:
         self.graph = graph
         self.sensitive = sensitive
@@ -49,7 +50,7 @@ class ExogenousFeatures(TransformerMixin, BaseEstimator):
 
     def fit(self, X: Table, y: object = None) -> Self:
         """Fit the causal model to the table `X`."""
-        options = {"seed": self.seed, "progress": False, **(self.fit_options or {})}
+        options: dict[str, Any] = {"progress": False, **(self.fit_options or {})}
         self.scm_ = self.graph if isinstance(self.graph, FlowSCM) else fit(X, self.graph, **options)
         frame = to_pandas(X)
         self.feature_names_in_ = frame.columns.to_numpy(dtype=object)

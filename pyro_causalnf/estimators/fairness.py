@@ -85,13 +85,14 @@ def unfairness(
     draws = num_samples if is_random and moving else 1
 
     def shifts(rows: pd.DataFrame, value: Any) -> np.ndarray:
-        # The factual rows are repeated too, so that a classifier that is itself random is averaged on both sides.
         repeated = rows.iloc[np.arange(len(rows)).repeat(draws)].reset_index(drop=True)
         world = repeated[columns].copy()
         if moving:
             world[moving] = queries.counterfactual(model, repeated, {node: value}, outcomes=moving)[moving]
-        shift = _probabilities(classifier, world) - _probabilities(classifier, repeated[columns])
-        return shift.reshape(len(rows), draws, -1)
+        # A classifier may itself draw, as one on exogenous features does. Both worlds get the same random numbers.
+        shared = int(torch.randint(2**31, ()))
+        after, before = (_probabilities(classifier, side, shared, model.device) for side in (world, repeated[columns]))
+        return (after - before).reshape(len(rows), draws, -1)
 
     per_row, per_draw = np.zeros(len(frame)), np.zeros(len(frame))
     with seeded(seed, model.device):
@@ -110,8 +111,8 @@ def exogenous_features(
     data: Table,
     sensitive: Iterable[Hashable],
     *,
-    discrete: Literal["mean", "draw"] = "mean",
-    seed: int | None = 0,
+    discrete: Literal["draw", "mean"] = "draw",
+    seed: int | None = None,
 ) -> pd.DataFrame:
     """Return the noise of every node but the sensitive ones. `preprocessing.ExogenousFeatures` explains the rest."""
     if discrete not in ("mean", "draw"):
@@ -120,24 +121,26 @@ def exogenous_features(
     if not (nodes := [node for node in model.schema.columns if node not in targets]):
         raise ValueError("Every node is sensitive, so no feature is left. Add the other columns to the graph.")
     model.graph.check_intervention(targets)
+    # A mean depends on the parents, so that of a descendant gives the sensitive value away. Others' are harmless.
+    drawn = set(model.graph.descendants(targets)) if discrete == "draw" else set()
     features: dict[Hashable, np.ndarray] = {}
     with seeded(seed, model.device):
         values = complete(model, Dataset(model.encode(frame))).values
         for node in nodes:
             column, law = model.schema.columns[node], model.mechanism(node)(values)
-            noise = (_expected_noise if discrete == "mean" else to_noise)(law, values[node]).cpu().numpy()
+            noise = (to_noise if node in drawn else _expected_noise)(law, values[node]).cpu().numpy()
             names = [column.label] if noise.ndim == 1 else [f"{node}[{level}]" for level in _levels(column)]
             features.update(zip(names, noise.reshape(len(frame), len(names)).T, strict=True))
     return pd.DataFrame(features, frame.index)
 
 
 def _expected_noise(law: Distribution, value: Tensor) -> Tensor:
-    """Return the mean of the noise given the value that it produced, less the noise's own mean."""
+    """Return the mean of the noise given the value that it produced."""
     if isinstance(law, UnorderedLevels):
         # Gumbel-max: the winner's noise is higher than usual by -log p, which the losers' balance.
         logits = law.logits.expand(*value.shape, -1)
         won = value[..., None] == law.levels
-        return torch.where(won, -logits, logits.exp() * logits / -logits.expm1().clamp(max=-1e-300))
+        return np.euler_gamma + torch.where(won, -logits, logits.exp() * logits / -logits.expm1().clamp(max=-1e-300))
     if isinstance(law, MonotoneDistribution):
         low, high = law.noise_interval(value)
         mass = normal_log_mass(low, high)
@@ -157,14 +160,14 @@ def _is_random(column: Column) -> bool:
     return column.kind != "continuous" or column.domain.discrete
 
 
-def _probabilities(classifier: Any, rows: pd.DataFrame) -> np.ndarray:
-    if hasattr(classifier, "predict_proba"):
-        return np.asarray(classifier.predict_proba(rows), dtype=float)
-    if not hasattr(classifier, "predict") or not hasattr(classifier, "classes_"):
-        raise TypeError(
-            f"A {type(classifier).__name__} is no fitted classifier: it needs predict_proba, or predict and classes_."
-        )
-    return (np.asarray(classifier.predict(rows))[:, None] == np.asarray(classifier.classes_)).astype(float)
+def _probabilities(classifier: Any, rows: pd.DataFrame, seed: int, device: torch.device) -> np.ndarray:
+    with seeded(seed, device):
+        if hasattr(classifier, "predict_proba"):
+            return np.asarray(classifier.predict_proba(rows), dtype=float)
+        if hasattr(classifier, "predict"):
+            labels = np.asarray(classifier.predict(rows)).reshape(-1, 1)
+            return (labels == np.asarray(classifier.classes_)).astype(float)
+    raise TypeError(f"A {type(classifier).__name__} is no classifier: it needs predict_proba, or predict and classes_.")
 
 
 def _total_variation(shift: np.ndarray) -> np.ndarray:

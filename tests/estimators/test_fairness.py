@@ -9,6 +9,7 @@ from sklearn.exceptions import NotFittedError
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.svm import LinearSVC
+from sklearn.tree import DecisionTreeClassifier
 
 import pyro_causalnf as cnf
 from pyro_causalnf.estimators.fairness import exogenous_features
@@ -91,8 +92,14 @@ def test_mean_features_are_the_average_of_drawn_ones(discrete):
     rows = table.drop_duplicates().reset_index(drop=True)
     means = exogenous_features(model, rows, ["group"], discrete="mean")
     draws = exogenous_features(model, rows.loc[rows.index.repeat(3000)], ["group"], discrete="draw")
-    centred = draws.groupby(level=0).mean() - [0, *[np.euler_gamma] * 3]
-    assert np.abs(centred - means).max(axis=None) < 0.1
+    assert np.abs(draws.groupby(level=0).mean() - means).max(axis=None) < 0.1
+
+
+def test_default_features_of_discrete_nodes_do_not_reveal_the_group(discrete):
+    table, model = discrete
+    pipeline = make_pipeline(ExogenousFeatures(model, "group"), DecisionTreeClassifier(max_depth=6, random_state=0))
+    accuracy = pipeline.fit(table[:1000], table["group"][:1000]).score(table[1000:], table["group"][1000:])
+    assert accuracy == pytest.approx(1 / 3, abs=0.07)
 
 
 def test_mistakes_and_unidentified_audits_are_refused(people, model):
