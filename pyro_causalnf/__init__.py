@@ -2,6 +2,7 @@
 
 from pyro_causalnf import noise, plots
 from pyro_causalnf.errors import CausalWarning
+from pyro_causalnf.estimators.backdoor import VariationalBackdoor, fit_backdoor
 from pyro_causalnf.flows import CAREFL, CausalFlow, ConditionalCausalFlow
 from pyro_causalnf.graph import CausalGraph, UnidentifiedError, read_graph
 from pyro_causalnf.handlers import abduct, counterfactual, do, exogenous
@@ -19,11 +20,13 @@ __all__ = [
     "FlowSCM",
     "StructuralModel",
     "UnidentifiedError",
+    "VariationalBackdoor",
     "abduct",
     "counterfactual",
     "do",
     "exogenous",
     "fit",
+    "fit_backdoor",
     "load",
     "noise",
     "plots",

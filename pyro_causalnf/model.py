@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from pyro_causalnf.diagnostics import checks
-from pyro_causalnf.estimators import fairness
+from pyro_causalnf.estimators import backdoor, fairness
 from pyro_causalnf.graph import GraphLike, as_graph
 from pyro_causalnf.handlers.interventions import named
 from pyro_causalnf.tables import Table, TableModel, queries, storage
@@ -31,6 +31,7 @@ class FlowSCM(TableModel):
     counterfactual = queries.counterfactual
     impute = queries.impute
     log_prob = queries.log_prob
+    marginal_log_prob = backdoor.marginal_log_prob
     abduct = queries.abduct
     save = storage.save
     check = checks.check

@@ -1,0 +1,65 @@
+"""Cheap looks at the training rows: does a part leave structure behind, and do x and z overlap?"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from pyro_causalnf.errors import warn
+from pyro_causalnf.estimators.backdoor.parts import Chain, LinearGaussian
+from pyro_causalnf.estimators.backdoor.parts.base import Scaling, join
+from pyro_causalnf.estimators.backdoor.parts.linear import correlation
+
+__all__ = ["leaves_structure", "warn_if_no_overlap"]
+
+_FALSE_ALARMS = 0.05
+_MAX_PAIRED_INPUTS = 128
+_RANK_KNOTS = 127
+_MAX_LEVERAGE = 10.0
+
+
+@torch.no_grad()
+def leaves_structure(part: LinearGaussian | Chain, value: Tensor, context: Tensor, most_rows: int) -> bool:
+    """Test whether each column's noise is standard normal and independent of the columns that the part reads.
+
+    These are smooth tests on cosines of ranks. Using at most `most_rows` lets faults too small to matter pass.
+    """
+    rows = torch.randperm(len(value), device=value.device)[:most_rows]
+    value, context = value[rows], context[rows]
+    noise = _cosines(torch.special.ndtr(part.noise(value, context)).T.float(), 8)
+    inputs = _cosines(_ranks(join(context, value).T.contiguous()), 6)
+    inputs = torch.nn.functional.normalize(inputs - inputs.mean(-1, keepdim=True), dim=-1, eps=1e-2)
+    is_read = torch.ones(len(noise), len(inputs), device=value.device).tril(context.shape[1] - 1).bool()
+    statistics = [noise.sum(-1) / len(rows) ** 0.5, torch.einsum("ikn,jln->ijkl", noise[:, :3], inputs)[is_read]]
+    if context.shape[1] <= _MAX_PAIRED_INPUTS:
+        # A product of two inputs can hide from both.
+        trends = inputs[: context.shape[1], 0]
+        norms = (trends.square() @ trends.square().T).sqrt().clamp(min=1e-12)
+        statistics += [(trends * column) @ trends.T / norms for column in noise[:, 0]]
+    squares = torch.cat([statistic.flatten() for statistic in statistics]).square()
+    return bool(squares.max() > 2 * math.log(len(squares) / _FALSE_ALARMS))
+
+
+def warn_if_no_overlap(context: Tensor, treatments: int) -> None:
+    """Warn if least squares on x and z, side by side in `context`, cannot predict rows that pair them at random."""
+    scaling = Scaling(context.shape[1]).to(context.device)
+    scaling.measure(context)
+    observed = correlation((context, scaling))
+    independent = torch.block_diag(observed[:treatments, :treatments], observed[treatments:, treatments:])
+    ridge = 1e-10 * torch.eye(len(observed)).to(observed)
+    if torch.linalg.solve(observed + ridge, independent).trace() / len(context) > _MAX_LEVERAGE:
+        warn(
+            f"x and z overlap too little: in these {len(context):,} rows z all but fixes some of x, so their effects "
+            "on y cannot be told apart and answers under do(x) are extrapolation. Add rows in which x varies apart "
+            "from z, or drop columns of z that are not confounders."
+        )
+
+
+def _ranks(columns: Tensor) -> Tensor:
+    knots = columns[:, :_RANK_KNOTS].sort().values
+    return (torch.searchsorted(knots, columns) + 0.5) / (knots.shape[1] + 1)
+
+
+def _cosines(uniform: Tensor, count: int) -> Tensor:
+    orders = torch.arange(1, count + 1, device=uniform.device)[:, None]
+    return (math.pi * orders * uniform[:, None]).cos_().mul_(2**0.5)

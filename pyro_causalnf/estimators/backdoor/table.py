@@ -1,0 +1,155 @@
+"""Backdoor adjustment on a table's columns, with the adjustment set taken from a graph."""
+
+import os
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from pyro_causalnf.errors import listing
+from pyro_causalnf.estimators.backdoor.blocks import Block, positive
+from pyro_causalnf.estimators.backdoor.bound import Bound
+from pyro_causalnf.estimators.backdoor.cells import as_series, complete_cells, fixed_values, observed_values
+from pyro_causalnf.estimators.backdoor.estimator import VariationalBackdoor
+from pyro_causalnf.estimators.backdoor.storage import read_record
+from pyro_causalnf.graph import GraphLike, as_graph
+from pyro_causalnf.graph.adjustment import adjustment_set, check_adjustment_set, read_nodes
+from pyro_causalnf.mechanisms import Domain
+from pyro_causalnf.tables.columns import Kind
+from pyro_causalnf.tables.columns.records import column_from_record, column_to_record
+from pyro_causalnf.tables.frames import Table, backend_of, from_pandas, to_pandas
+from pyro_causalnf.tables.interventions import Do
+from pyro_causalnf.tables.schema import Schema
+from pyro_causalnf.training.tensor_file import write_tensor_file
+
+__all__ = ["TableBackdoor", "fit_backdoor"]
+
+Labels = Hashable | Iterable[Hashable]
+
+
+@dataclass(frozen=True)
+class TableBackdoor:
+    """A `VariationalBackdoor` that takes and returns tables. Get one from `fit_backdoor`.
+
+    Attributes:
+        estimator: The fitted estimator, on encoded columns.
+        treatments: The columns that make up x.
+        outcomes: Those of y.
+        adjustment_set: Those of z.
+    """
+
+    estimator: VariationalBackdoor
+    treatments: tuple[str, ...]
+    outcomes: tuple[str, ...]
+    adjustment_set: tuple[str, ...]
+    _schema: Schema
+
+    def log_prob(self, data: Table, do: Do | None = None, num_samples: int = 100, *, seed: int | None = 0) -> Any:
+        """Return log p(outcomes | do(treatments)) as a Series.
+
+        Args:
+            data: Rows with the outcomes. Confounders are not needed.
+            do: A value, or one per row, for each treatment. By default each row's own treatment is set.
+            num_samples: The number of draws of the confounders for each row.
+            seed: Makes the draws repeatable.
+        """
+        return as_series(self.bound(data, do, num_samples, seed=seed).log_prob, data)
+
+    def bound(self, data: Table, do: Do | None = None, num_samples: int = 100, **options: Any) -> Bound:
+        """Return `log_prob` with its diagnostics, as `VariationalBackdoor.bound` does."""
+        frame = to_pandas(data)
+        x = observed_values(self._schema, frame, self.treatments) if do is None else self._settings(do, frame.index)
+        return self.estimator.bound(observed_values(self._schema, frame, self.outcomes), x, num_samples, **options)
+
+    def observational_log_prob(self, data: Table) -> Any:
+        """Return log p(outcomes | treatments) as a Series."""
+        y, x = (observed_values(self._schema, to_pandas(data), nodes) for nodes in (self.outcomes, self.treatments))
+        return as_series(self.estimator.observational_log_prob(y, x), data)
+
+    def sample(self, n: int, do: Do, *, seed: int | None = None) -> Table:
+        """Draw `n` rows of the outcomes under an intervention on all treatments."""
+        y = self.estimator.sample(self._settings(do, pd.RangeIndex(positive("n", n)), by_label=False), seed=seed)
+        return from_pandas(self._schema.decode(dict(zip(self.outcomes, y.T, strict=True))), self._schema.backend)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the estimator and its columns' descriptions to one file, with no pickled code."""
+        record, tensors = self.estimator.to_record()
+        columns = [column_to_record(column) for column in self._schema.columns.values()]
+        roles = [self.treatments, self.outcomes, self.adjustment_set]
+        table = {"roles": roles, "columns": columns, "backend": self._schema.backend}
+        write_tensor_file(Path(path), record | {"table": table}, tensors)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], **own_parts: Any) -> Self:
+        """Read what `save` wrote. `own_parts` is as for `VariationalBackdoor.load`."""
+        record, tensors = read_record(path)
+        if not (table := record.get("table")):
+            raise ValueError(f"{os.fspath(path)!r} was fitted on arrays. Read it with VariationalBackdoor.load.")
+        columns = {str(column.label): column for column in map(column_from_record, table["columns"])}
+        treatments, outcomes, confounders = map(tuple, table["roles"])
+        estimator = VariationalBackdoor.from_record(record, tensors, **own_parts)
+        return cls(estimator, treatments, outcomes, confounders, Schema(columns, table["backend"]))
+
+    def __repr__(self) -> str:
+        return (
+            f"TableBackdoor(treatments=[{listing(self.treatments)}], outcomes=[{listing(self.outcomes)}], "
+            f"adjustment_set=[{listing(self.adjustment_set)}])"
+        )
+
+    def _settings(self, do: Do, index: pd.Index, by_label: bool = True) -> Tensor:
+        values = fixed_values(self._schema, do, index, self.estimator.encoder.device, by_label)
+        if set(values) != set(self.treatments):
+            raise ValueError(f"do must set exactly the treatments, {listing(self.treatments)}, not {listing(values)}.")
+        return torch.stack([values[node] for node in self.treatments], 1)
+
+
+def fit_backdoor(
+    data: Table,
+    graph: GraphLike,
+    treatment: Labels,
+    outcome: Labels,
+    *,
+    adjust: Labels | None = None,
+    kinds: Mapping[Hashable, Kind] | None = None,
+    estimator: VariationalBackdoor | None = None,
+    **options: Any,
+) -> TableBackdoor:
+    """Fit variational backdoor adjustment to a table. Only the treatments, outcomes and adjustment set are modelled.
+
+    Args:
+        data: A pandas or Polars DataFrame. Nodes that have no column count as unobserved.
+        graph: The causal graph.
+        treatment: The column or columns to set.
+        outcome: The column or columns to predict.
+        adjust: The adjustment set, which is checked against the graph. By default a minimal one is found.
+        kinds: Overrides the kinds inferred for some of these columns, as in `cnf.fit`.
+        estimator: An unfitted estimator with the parts you want.
+        **options: Passed to `VariationalBackdoor.fit`.
+
+    >>> import numpy as np
+    >>> age, noise, more = np.random.default_rng(0).normal(size=(3, 500))
+    >>> table = pd.DataFrame({"age": age, "t": age + noise, "y": 2 * age + noise + more})
+    >>> fit_backdoor(table, [("age", "t"), ("age", "y"), ("t", "y")], "t", "y")
+    TableBackdoor(treatments=['t'], outcomes=['y'], adjustment_set=['age'])
+    """
+    frame, graph = to_pandas(data), as_graph(graph)
+    if adjust is None:
+        present = set(map(str, frame.columns))
+        adjust = adjustment_set(graph, treatment, outcome, [node for node in graph.nodes if str(node) in present])
+    else:
+        check_adjustment_set(graph, treatment, outcome, adjust)
+    x, y, z = (tuple(map(str, read_nodes(graph, labels))) for labels in (treatment, outcome, adjust))
+    schema = Schema.infer(complete_cells(frame, x + y + z), kinds or {}, {}, False, backend_of(data))
+
+    def block(nodes: Sequence[str]) -> Block:
+        if not nodes:  # With nothing to adjust for, a constant stands in for z.
+            return Block(torch.zeros(len(frame), 1, dtype=torch.float64), (1,), (Domain("ordinal", levels=(0.0,)),))
+        domains = tuple(schema.columns[node].domain for node in nodes)
+        return Block(observed_values(schema, frame, nodes), (len(nodes),), domains)
+
+    fitted = (estimator or VariationalBackdoor()).fit(x=block(x), y=block(y), z=block(z), **options)
+    return TableBackdoor(fitted, x, y, z, schema)
