@@ -6,7 +6,7 @@ from typing import Any, Literal
 import torch
 from pyro.distributions import ConditionalTransformModule, TransformedDistribution, TransformModule
 from torch import Tensor
-from torch.nn.functional import elu
+from torch.nn.functional import leaky_relu
 
 from pyro_causalnf.errors import listing
 from pyro_causalnf.flows.bases import Base
@@ -30,7 +30,7 @@ class CausalFlow(TriangularTransform, TransformModule):
         ordering: Instead of a graph, the nodes with causes before effects. Each node then reads all earlier ones.
         transformer: `"affine"`, or `"spline"` to let the shape of the noise depend on the parents too.
         hidden: The widths of each node's hidden layers. With `()` the conditioners are linear.
-        activation: The hidden layers' activation function.
+        activation: The hidden layers' activation function. The paper's is `torch.nn.functional.elu`.
         bins: The number of pieces in a spline.
         base: The noise of `distribution()`. `"student"` has four degrees of freedom.
         learn_base: Train the base's location, scale and degrees of freedom.
@@ -52,8 +52,8 @@ class CausalFlow(TriangularTransform, TransformModule):
         *,
         ordering: Iterable[Hashable] | None = None,
         transformer: Literal["affine", "spline"] = "affine",
-        hidden: Sequence[int] = (16,),
-        activation: Callable[[Tensor], Tensor] = elu,
+        hidden: Sequence[int] = (8, 8),
+        activation: Callable[[Tensor], Tensor] = leaky_relu,
         bins: int = 8,
         base: Literal["normal", "laplace", "student"] = "normal",
         learn_base: bool = False,
@@ -73,7 +73,7 @@ class CausalFlow(TriangularTransform, TransformModule):
 
     def distribution(self) -> TransformedDistribution:
         """Return the distribution of the values, for one vector site."""
-        return TransformedDistribution(self.base().to_event(1), [self])
+        return TransformedDistribution(self.base().to_event(1), [self], validate_args=False)
 
     def normalize(self, x: Tensor) -> tuple[Tensor, Tensor]:
         return self.network.normalize(x.to(self.base.settings.dtype))
@@ -141,7 +141,7 @@ class ConditionalCausalFlow(ConditionalTransformModule):
 
     def distribution(self, context: Tensor) -> TransformedDistribution:
         """Return the distribution of the values given the context, with the context's batch shape."""
-        return TransformedDistribution(self.base().to_event(1), [self.condition(context)])
+        return TransformedDistribution(self.base().to_event(1), [self.condition(context)], validate_args=False)
 
 
 class _Conditioned(TriangularTransform):

@@ -5,6 +5,7 @@ from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import leaky_relu
 
 __all__ = ["Conditioner"]
 
@@ -45,6 +46,9 @@ class Conditioner(nn.Module):
             if layer == len(hidden):
                 # Start near a pure shift: random scales compound along a deep graph.
                 bound[:, 1:] *= 0.1
+            elif activation is leaky_relu:
+                # A rectifier halves its signal. Left so, a long chain's derivatives would underflow.
+                bound *= 2
             self.weights.append(bound * torch.empty(count, fan_out, fan_in).uniform_(-1, 1))
             self.biases.append(bound * torch.empty(count, fan_out, 1).uniform_(-1, 1))
 
