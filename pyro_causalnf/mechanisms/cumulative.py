@@ -13,12 +13,7 @@ from pyro_causalnf.mechanisms.levels import Levels, over_levels
 from pyro_causalnf.mechanisms.part import Part
 from pyro_causalnf.mechanisms.regressor import Regressor
 
-__all__ = ["Cumulative", "Cutpoints", "level_log_mass"]
-
-
-def level_log_mass(low: Tensor, high: Tensor, gap: Tensor) -> Tensor:
-    """Return log(sigmoid(high) - sigmoid(low)) without losing digits, given `gap` = high - low."""
-    return logsigmoid(high) + logsigmoid(-low) + (-torch.expm1(-gap)).log()
+__all__ = ["Cumulative", "Cutpoints"]
 
 
 class Cutpoints(Part):
@@ -52,9 +47,11 @@ class Cumulative(Leaf):
     def forward(self, values: Mapping[str, Tensor]) -> Levels:
         inputs, batch_shape = self.inputs(values)
         margins = self.cutpoints.all() - self.location(inputs, batch_shape)[..., None]
-        low, high = pad(margins, (1, 0), value=-torch.inf), pad(margins, (0, 1), value=torch.inf)
-        gaps = pad(self.cutpoints.weight.exp(), (1, 1), value=torch.inf)
-        return over_levels(level_log_mass(low, high, gaps), self.domain, batch_shape)
+        log_below = logsigmoid(margins)
+        # sigmoid(b) - sigmoid(a) = sigmoid(b) sigmoid(-a) (1 - exp(a - b)), which loses no digits.
+        log_gaps = (-torch.expm1(-self.cutpoints.weight.exp())).log()
+        logits = pad(log_below, (0, 1)) + pad(log_below - margins, (1, 0)) + pad(log_gaps, (1, 1))
+        return over_levels(logits, self.domain, batch_shape)
 
     def describe(self) -> str:
         return f"{self.location.describe()} logit" if self.parents else "frequencies"

@@ -11,7 +11,8 @@ from torch.special import log_ndtr, ndtri
 from pyro_causalnf.mechanisms.base import Mechanism
 from pyro_causalnf.mechanisms.cumulative import Cumulative
 from pyro_causalnf.mechanisms.domain import Domain
-from pyro_causalnf.mechanisms.scalar import MonotoneDistribution, normal_quantile
+from pyro_causalnf.mechanisms.scalar import MonotoneDistribution
+from pyro_causalnf.noise.normal import normal_quantile
 
 __all__ = ["Inflated", "WithAtom"]
 

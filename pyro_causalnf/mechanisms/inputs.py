@@ -16,8 +16,8 @@ class Inputs(nn.Module):
         num_levels: Per parent, its number of unordered levels, or 0 for a number.
         centre: Per input, what to subtract.
         spread: Per input, what to divide by.
-        low: Per standardised input, the least value in the data.
-        high: Per standardised input, the greatest value in the data.
+        low: Per standardised input, where the bulk of the data starts.
+        high: Per standardised input, where the bulk of the data ends.
     """
 
     centre: Tensor
@@ -56,7 +56,7 @@ class Inputs(nn.Module):
         return (stacked - centre).div_(self.spread), columns[0].shape
 
     def confine(self, inputs: Tensor) -> Tensor:
-        """Move each input to the nearest point of its range in the data."""
+        """Move each input to the nearest point of the bulk of the data."""
         return inputs.clamp(self.low, self.high)
 
 

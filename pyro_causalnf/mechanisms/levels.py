@@ -9,8 +9,9 @@ from torch.distributions import constraints
 from torch.nn.functional import pad
 
 from pyro_causalnf.mechanisms.domain import Domain
-from pyro_causalnf.mechanisms.scalar import MonotoneDistribution, ScalarDistribution, normal_quantile
+from pyro_causalnf.mechanisms.scalar import MonotoneDistribution, ScalarDistribution
 from pyro_causalnf.noise import from_noise, sample_noise, to_noise
+from pyro_causalnf.noise.normal import normal_quantile
 
 __all__ = ["Levels", "OrderedLevels", "UnorderedLevels", "over_levels"]
 

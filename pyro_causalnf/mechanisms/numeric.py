@@ -18,9 +18,11 @@ from pyro_causalnf.mechanisms.stages import Lean, Link, LogTails, Stage, Standar
 __all__ = ["Continuous", "Numeric", "Rounded", "Staged"]
 
 # A node that its parents determine still needs a density. In standard deviations of the node.
-_LEAST_LOG_SCALE = math.log(1e-7)
+_WIDEST_LOG_SCALE_RANGE = (math.log(1e-7), math.log(1e12))
 # Stands for infinite noise without spoiling gradients.
 _FAR = 40.0
+# Beyond this much noise there are too few rows to learn a shape from.
+_TAIL_EDGE = 3.0
 
 
 class Staged(MonotoneDistribution):
@@ -133,6 +135,7 @@ class Numeric(Leaf):
         shape: Spline | None = None,
         skew: Regressor | None = None,
         lightness: Regressor | None = None,
+        log_scale_range: tuple[float, float] = _WIDEST_LOG_SCALE_RANGE,
         posterior_root: Tensor | None = None,
     ) -> None:
         super().__init__(inputs, domain, location, posterior_root)
@@ -142,6 +145,7 @@ class Numeric(Leaf):
         self.shape = shape
         self.skew = skew
         self.lightness = lightness
+        self.log_scale_range = log_scale_range
 
     def forward(self, values: Mapping[str, Tensor]) -> Staged:
         inputs, batch_shape = self.inputs(values)
@@ -154,11 +158,12 @@ class Numeric(Leaf):
             return regressor(inputs if regressor.is_constant else self.inputs.confine(inputs), batch_shape)
 
         stages: list[Stage] = [self.link] if self.warp is None else [self.link, self.warp]
-        stages.append(Standardise(location, bounded(self.log_scale).clamp(min=_LEAST_LOG_SCALE)))
+        stages.append(Standardise(location, bounded(self.log_scale).clamp(*self.log_scale_range)))
         if self.shape is not None:
-            stages += [LogTails(self.shape.knots[0], self.shape.knots[-1]), self.shape]
-        if self.skew is not None or self.lightness is not None:
-            stages.append(Lean(bounded(self.skew).clamp(-3, 3), bounded(self.lightness).clamp(-1, 1)))
+            stages.append(self.shape)
+            if self.skew is not None or self.lightness is not None:
+                stages.append(Lean(bounded(self.skew).clamp(-2, 2), bounded(self.lightness).clamp(-1, 1), _TAIL_EDGE))
+            stages.append(LogTails(_TAIL_EDGE))
         family = Rounded if self.domain.kind == "integer" else Continuous
         return family(stages, self.domain, batch_shape, location)
 

@@ -13,8 +13,9 @@ from torch.special import log_ndtr, ndtri
 
 from pyro_causalnf.mechanisms.domain import Domain
 from pyro_causalnf.noise import StructuralDistribution
+from pyro_causalnf.noise.normal import in_lower_half, normal_between
 
-__all__ = ["MonotoneDistribution", "ScalarDistribution", "normal_log_density", "normal_log_mass", "normal_quantile"]
+__all__ = ["MonotoneDistribution", "ScalarDistribution", "normal_log_density", "normal_log_mass"]
 
 
 class ScalarDistribution(StructuralDistribution):
@@ -55,12 +56,7 @@ class MonotoneDistribution(ScalarDistribution):
 
     def noise_at(self, value: Tensor, rank: Tensor) -> Tensor:
         """Return the quantile `rank` of the noise, given that it produced `value`."""
-        side, low, high = _in_lower_half(*self.noise_interval(value))
-        rank = torch.where(side > 0, rank, 1 - rank).clamp(1e-9, 1 - 1e-9)
-        noise = ndtri(torch.lerp(log_ndtr(low).exp(), log_ndtr(high).exp(), rank))
-        # Where the mass underflows, nearly all of it lies at the inner end.
-        inner_end = high - (high - low).clamp(max=1) * 1e-3
-        return side * torch.where((noise > low) & (noise < high), noise, inner_end)
+        return normal_between(*self.noise_interval(value), rank)
 
     def cdf(self, value: Tensor) -> Tensor:
         return log_ndtr(self.noise_interval(value)[1]).exp()
@@ -88,19 +84,6 @@ def normal_log_density(noise: Tensor) -> Tensor:
 
 def normal_log_mass(low: Tensor, high: Tensor) -> Tensor:
     """Return the standard normal's log-probability of an interval, accurately in both tails."""
-    _, low, high = _in_lower_half(low, high)
+    _, low, high = in_lower_half(low, high)
     log_high = log_ndtr(high)
     return log_high + (-torch.expm1(log_ndtr(low) - log_high)).clamp(min=torch.finfo(low.dtype).tiny).log()
-
-
-def normal_quantile(below: Tensor, above: Tensor) -> Tensor:
-    """Return the point with these masses below and above it, computed from the smaller for accuracy."""
-    distance = ndtri(torch.minimum(below, above).clamp(min=torch.finfo(below.dtype).tiny))
-    return torch.where(below < above, distance, -distance)
-
-
-def _in_lower_half(low: Tensor, high: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Mirror intervals that lie mostly above zero, where a CDF has no digits left. Returns the sign used too."""
-    mirrored = low + high > 0
-    side = 1 - 2 * mirrored.to(low.dtype)
-    return side, torch.where(mirrored, -high, low), torch.where(mirrored, -low, high)

@@ -12,15 +12,18 @@ __all__ = ["Spline"]
 class Spline(Part):
     """An increasing quadratic spline: its slope runs straight from knot to knot and is constant outside them.
 
-    The weights are the steps of the log-slope between knots, so their prior pulls towards a straight line.
+    The weights are the cosine spectrum of the log-slope's steps between knots. Zero gives a straight line, the first
+    weight alone something like a logarithm, the second an S; their prior tightens with the frequency.
     At the middle knot the curve has the fixed value `height` and the fixed log-slope `level`.
     """
 
     knots: Tensor
+    waves: Tensor
 
     def __init__(self, weight: Tensor, precision: Tensor, knots: Tensor, height: float, level: float) -> None:
         super().__init__(weight, precision)
         self.register_buffer("knots", knots)
+        self.register_buffer("waves", _centred_sum(_cosines(weight.detach())), persistent=False)
         self.height = height
         self.level = level
 
@@ -31,8 +34,11 @@ class Spline(Part):
         padded = torch.cat([secants[:1], secants, secants[-1:]])
         log_slopes = (padded[1:] + padded[:-1]) / 2
         steps, middle = log_slopes.diff(), len(knots) // 2
-        precision = (steps.square().mean() + 0.01).reciprocal().expand_as(steps)
-        return cls(steps, precision, knots, float(heights[middle]), float(log_slopes[middle]))
+        weight = _cosines(steps) @ steps
+        stiffness = torch.arange(len(weight)).to(weight).clamp(min=1).square()
+        # The roughness is read from the low frequencies, since the high ones are mostly sampling noise.
+        precision = stiffness / ((weight.square() * stiffness)[: max(len(weight) // 2, 3)].mean() + 0.01)
+        return cls(weight, precision, knots, float(heights[middle]), float(log_slopes[middle]))
 
     def forward(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
         """Return the curve's value and its log-slope."""
@@ -54,8 +60,7 @@ class Spline(Part):
     def jacobians(self, inputs: Tensor) -> tuple[Tensor, ...]:
         knots = self.knots
         slopes = self._at_knots()[1]
-        identity = torch.eye(len(self.weight), dtype=slopes.dtype, device=slopes.device)
-        slope_change = slopes * _centred_sum(identity)
+        slope_change = slopes * self.waves
         height_change = self._integral(slope_change)
         piece = (torch.bucketize(inputs, knots) - 1).clamp(0, len(knots) - 2)
         start, width = knots[piece], knots.diff()[piece]
@@ -73,7 +78,7 @@ class Spline(Part):
         return value.T, at_ends((1 - share) / slope, share / slope).T
 
     def _at_knots(self) -> tuple[Tensor, Tensor]:
-        slopes = (self.level + _centred_sum(self.weight)).exp()
+        slopes = (self.level + self.weight @ self.waves).exp()
         return self.height + self._integral(slopes), slopes
 
     def _integral(self, slopes: Tensor) -> Tensor:
@@ -86,6 +91,13 @@ class Spline(Part):
         tables.append(pad(slopes.diff() / knots.diff(), (1, 1)))
         flat = piece.reshape(-1)
         return [table.index_select(0, flat).reshape(piece.shape) for table in tables]
+
+
+def _cosines(like: Tensor) -> Tensor:
+    """Return the orthonormal cosine basis, a row per frequency, for vectors like this one."""
+    index = torch.arange(len(like)).to(like)
+    basis = torch.cos(torch.pi * index[:, None] * (index + 0.5) / len(like))
+    return basis / basis.norm(dim=1, keepdim=True)
 
 
 def _centred_sum(steps: Tensor) -> Tensor:

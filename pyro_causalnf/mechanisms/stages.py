@@ -10,6 +10,8 @@ from torch.nn.functional import softplus
 
 __all__ = ["Lean", "Link", "LogTails", "Stage", "Standardise"]
 
+_TAIL_REACH = 1.5
+
 
 class Stage(Protocol):
     """An increasing map. Calling it gives its value and its log-slope."""
@@ -75,35 +77,43 @@ class Standardise:
 
 @dataclass(frozen=True)
 class LogTails:
-    """The identity from `low` to `high` and logarithmic beyond, so that a far outlier stays possible."""
+    """The identity within `edge` of zero and logarithmic beyond, so that a far outlier stays possible."""
 
-    low: Tensor
-    high: Tensor
+    edge: float
 
     def __call__(self, inputs: Tensor, /) -> tuple[Tensor, Tensor]:
-        inside, excess, reach = self._split(inputs)
+        inside, excess = self._split(inputs)
         shrunk = (excess.abs() + 1).log()
-        return torch.addcmul(inside, shrunk, excess.sign() * reach), -shrunk
+        return torch.addcmul(inside, shrunk, excess.sign(), value=_TAIL_REACH), -shrunk
 
     def inverse(self, outputs: Tensor, /) -> Tensor:
-        inside, excess, reach = self._split(outputs)
-        return torch.addcmul(inside, excess.abs().exp() - 1, excess.sign() * reach)
+        inside, excess = self._split(outputs)
+        return torch.addcmul(inside, excess.abs().exp() - 1, excess.sign(), value=_TAIL_REACH)
 
-    def _split(self, points: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        inside, reach = points.clamp(self.low, self.high), (self.high - self.low) / 4
-        return inside, (points - inside) / reach, reach
+    def _split(self, points: Tensor) -> tuple[Tensor, Tensor]:
+        inside = points.clamp(-self.edge, self.edge)
+        return inside, (points - inside) / _TAIL_REACH
 
 
 @dataclass(frozen=True)
 class Lean:
-    """The sinh-arcsinh map, which skews the noise and lightens its tails row by row."""
+    """The sinh-arcsinh map, which skews the noise and lightens its tails row by row; straight beyond `edge`."""
 
     skew: Tensor
     lightness: Tensor
+    edge: float
 
     def __call__(self, inputs: Tensor, /) -> tuple[Tensor, Tensor]:
-        outputs = torch.sinh(inputs.asinh() * self.lightness.exp() - self.skew)
-        return outputs, self.lightness + ((1 + outputs.square()) / (1 + inputs.square())).log() / 2
+        inside = inputs.clamp(-self.edge, self.edge)
+        outputs, slope = self._curve(inside)
+        return outputs + slope * (inputs - inside), slope.log()
 
     def inverse(self, outputs: Tensor, /) -> Tensor:
-        return torch.sinh((outputs.asinh() + self.skew) / self.lightness.exp())
+        inside = torch.sinh((outputs.asinh() + self.skew) / self.lightness.exp()).clamp(-self.edge, self.edge)
+        reached, slope = self._curve(inside)
+        return inside + (outputs - reached) / slope
+
+    def _curve(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        power = self.lightness.exp()
+        outputs = torch.sinh(inputs.asinh() * power - self.skew)
+        return outputs, power * ((1 + outputs.square()) / (1 + inputs.square())).sqrt()

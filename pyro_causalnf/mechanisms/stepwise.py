@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
@@ -30,7 +31,7 @@ class Stepwise(Mechanism):
         self.steps = nn.ModuleList(steps)
 
     def forward(self, values: Mapping[str, Tensor]) -> Levels:
-        batch_shape = torch.broadcast_shapes(*(torch.as_tensor(values[parent]).shape for parent in self.parents))
+        batch_shape = torch.Size(np.broadcast_shapes(*(np.shape(values[parent]) for parent in self.parents)))
         if not self.steps:
             return over_levels(self.certain, self.domain, batch_shape)
         go_on, stop = torch.stack([step(values).logits.expand(*batch_shape, 2) for step in self.steps], -1).unbind(-2)

@@ -1,20 +1,24 @@
 """A leaf in the making: the moves that every kind of node shares."""
 
 import copy
+import math
 from dataclasses import dataclass, replace
 from typing import Generic, Self, TypeVar
 
+import torch
 from torch import Tensor, nn
 
 from pyro_causalnf.mechanisms.leaf import Leaf
-from pyro_causalnf.training.node.newton import maximise, working_response
+from pyro_causalnf.training.node.derivatives import working_response
+from pyro_causalnf.training.node.newton import maximise
 from pyro_causalnf.training.node.rows import Rows
-from pyro_causalnf.training.regression import Fit, Problem, Search
+from pyro_causalnf.training.regression import Fit, Problem, Search, charged_freedom
 
 __all__ = ["Draft"]
 
 LeafT = TypeVar("LeafT", bound=Leaf)
-import os
+
+# Nats charged per effective weight: more than Akaike's one, because the weights were also searched for.
 _PRICE = 1.5
 
 
@@ -33,32 +37,39 @@ class Draft(Generic[LeafT]):
     rows: Rows
     inputs: Tensor
     search: Search
-    location_freedom: float = 0.0
-    score: float = -float("inf")
+    location_freedom: float = 1.0
+    score: float = -math.inf
+
+    @classmethod
+    def of(cls, leaf: LeafT, rows: Rows, generator: torch.Generator) -> Self:
+        return cls(leaf, rows, leaf.inputs(rows.parents)[0].expand(-1, len(rows)), Search(generator))
 
     def changed(self, step: str, max_steps: int = 25, **modules: nn.Module | None) -> Self:
         """Copy the leaf with some of its modules replaced, and maximise over all its weights."""
-        leaf = copy.deepcopy(self.leaf)
+        # The inputs never change and the replaced modules are not wanted, so neither is copied.
+        kept = {id(module): module for name, module in self.leaf.named_children() if name in {"inputs", *modules}}
+        leaf = copy.deepcopy(self.leaf, kept)
         for name, module in modules.items():
             setattr(leaf, name, module)
-        optimum = maximise(leaf, lambda: [self.rows], max_steps=max_steps, tolerance=0.3)
+        optimum = maximise(leaf, lambda: [self.rows], None, max_steps, tolerance=0.2)
         in_location = set(leaf.location.terms)
         freedom = self.location_freedom + sum(f for part, f in optimum.freedom.items() if part not in in_location)
         leaf.history.append((step, optimum.log_density / self.rows.total))
-        if os.environ.get("V"):
-            import time; print(f"{time.process_time():.2f}", step, round(optimum.log_density - _PRICE * freedom, 1), round(freedom, 1), leaf.describe())
-        return replace(self, leaf=leaf, score=optimum.log_density - _PRICE * freedom)
+        return replace(self, leaf=leaf, score=optimum.log_density - _PRICE * charged_freedom(freedom, self.rows.total))
 
     def located(self, fit: Fit, max_steps: int = 25, **modules: nn.Module | None) -> Self:
-        return replace(self, location_freedom=fit.freedom).changed(
-            "location", max_steps, location=fit.regressor(), **modules
-        )
+        """Take the fit as the location."""
+        draft = replace(self, location_freedom=fit.freedom)
+        return draft.changed("location", max_steps, location=fit.regressor(), **modules)
+
+    def location(self) -> Tensor:
+        return self.leaf.location(self.inputs, self.rows.value.shape).detach()
 
     def location_problem(self, known_variance: bool = True) -> Problem:
         """Return the least-squares problem that matches the log-density around the present location."""
         step, curvature = working_response(self.leaf, self.rows)
-        target = self.leaf.location(self.inputs, self.rows.value.shape).detach() + step
-        return Problem(self.inputs, target, curvature * self.rows.counts, self.rows.total, known_variance)
+        weight = curvature * self.rows.counts
+        return Problem(self.inputs, self.location() + step, weight, self.rows.total, known_variance)
 
     def relocated(self, known_variance: bool = True) -> Self:
         """Search for the location afresh."""
@@ -67,3 +78,11 @@ class Draft(Generic[LeafT]):
     def or_better(self, rival: Self, margin: float = 0.0) -> Self:
         """Keep this draft unless the rival beats it by `margin` nats."""
         return rival if rival.score > self.score + margin else self
+
+    def or_richer(self, rival: Self) -> Self:
+        """Keep this draft unless a rival with richer noise clearly beats it.
+
+        Noise that narrows around the rows which a flexible location runs through gains density without end, so the
+        margin grows with the location's flexibility.
+        """
+        return self.or_better(rival, 2 + 6 * self.location_freedom**2 / self.rows.total)

@@ -47,7 +47,10 @@ def refit_mechanism(mechanism: Mechanism, batches: Batches, reduce: Reduce | Non
     """
     if isinstance(mechanism, Leaf):
         compact = Rows.tallied if mechanism.domain.discrete else lambda rows: rows
-        if maximise(mechanism, _mapped(compact, batches), reduce, max_steps=10, tolerance=0.01).log_density == -torch.inf:
+        is_trainable = mechanism.location.terms[0].weight.requires_grad
+        optimum = maximise(mechanism.requires_grad_(), _mapped(compact, batches), reduce, max_steps=15, tolerance=0.005)
+        mechanism.requires_grad_(is_trainable)
+        if optimum.log_density == -torch.inf:
             raise ValueError("Some rows are impossible under the fitted mechanism; check for values out of its domain.")
     elif isinstance(mechanism, Inflated):
         refit_mechanism(mechanism.gate, _mapped(partial(_gate_rows, mechanism.domain), batches), reduce)

@@ -11,8 +11,7 @@ from pyro_causalnf.mechanisms.regressor import Regressor
 from pyro_causalnf.mechanisms.stepwise import Stepwise
 from pyro_causalnf.training.node.draft import Draft
 from pyro_causalnf.training.node.rows import Rows
-from pyro_causalnf.training.regression import Search
-from pyro_causalnf.training.regression.basis import Basis
+from pyro_causalnf.training.regression import fit_line
 
 __all__ = ["BINARY", "fit_cumulative", "fit_levels", "step_rows"]
 
@@ -26,9 +25,7 @@ _MIN_EVENTS_FOR_CURVES = 25
 def fit_levels(domain: Domain, parents: Mapping[str, Domain], rows: Rows, generator: torch.Generator) -> Mechanism:
     """Fit one shift for all levels where that is enough, and otherwise a function per level."""
     count = len(domain.levels)
-    if count == 1:
-        return _fit_stepwise(domain, parents, rows, generator)[0]
-    if domain.kind == "categorical" and parents and count > 2:
+    if count == 1 or (domain.kind == "categorical" and parents and count > 2):
         return _fit_stepwise(domain, parents, rows, generator)[0]
     draft = fit_cumulative(domain, parents, rows, generator)
     if parents and 2 < count <= _MAX_LEVELS_FOR_STEPWISE_ORDINAL:
@@ -48,11 +45,11 @@ def fit_cumulative(
     log_gaps = cuts.diff().log()
     cutpoints = Cutpoints(log_gaps, torch.full_like(log_gaps, 0.02))
     leaf = Cumulative(rows.inputs(parents), domain, Regressor.constant(-cuts[0]), cutpoints)
-    draft = Draft(leaf, rows, leaf.inputs(rows.parents)[0], Search(generator), 1.0).changed("frequencies")
+    draft = Draft.of(leaf, rows, generator).changed("frequencies")
     if not parents:
         return draft
     for _ in range(2):
-        draft = draft.located(Basis(draft.location_problem(), sparse=False, curved=False).linear())
+        draft = draft.located(fit_line(draft.location_problem()))
     if tally.sum() - tally.max() < _MIN_EVENTS_FOR_CURVES:
         return draft
     # The quadratic is only good nearby, so the search is repeated while it moves far.
@@ -65,7 +62,7 @@ def fit_cumulative(
 
 def step_rows(domain: Domain, ranks: Tensor, rows: Rows, step: int) -> Rows:
     """Return the rows that reach a step of a `Stepwise` mechanism, valued 1 where they stop there."""
-    rank = ranks[_codes(domain, rows)]
+    rank = ranks[rows.codes(domain)]
     return Rows(rows.parents, (rank == step).to(rows.value.dtype), rows.weight)[rank >= step]
 
 
@@ -89,9 +86,5 @@ def _fit_stepwise(
     return stepwise, score
 
 
-def _codes(domain: Domain, rows: Rows) -> Tensor:
-    return torch.bucketize(rows.value.contiguous(), rows.value.new_tensor(domain.levels))
-
-
 def _tally(domain: Domain, rows: Rows) -> Tensor:
-    return _codes(domain, rows).bincount(rows.counts, minlength=len(domain.levels))
+    return rows.codes(domain).bincount(rows.counts, minlength=len(domain.levels))

@@ -1,26 +1,26 @@
-"""Gauss-Newton on a leaf's own log-density, over all of its parts at once."""
+"""Second-order maximisation of a leaf's own log-density, over all of its weights at once."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from itertools import accumulate
 
 import torch
 from torch import Tensor
 
 from pyro_causalnf.mechanisms.leaf import Leaf
 from pyro_causalnf.mechanisms.part import Part
-from pyro_causalnf.training.node.curvature import log_density_and_factors
+from pyro_causalnf.training.node.derivatives import curvature
 from pyro_causalnf.training.node.rows import Rows
 from pyro_causalnf.training.regression.evidence import cholesky
 
-__all__ = ["Batches", "Optimum", "Reduce", "maximise", "working_response"]
+__all__ = ["Batches", "Optimum", "Reduce", "maximise"]
 
 Batches = Callable[[], Iterable[Rows]]
 Reduce = Callable[[Tensor], Tensor]
 
 _ROWS_PER_BLOCK = 10_000
+# The curvature is computed afresh once the log-density per row has risen by this much.
+_STALE_AFTER = 0.05
 
 
 @dataclass(frozen=True)
@@ -31,135 +31,91 @@ class Optimum:
     freedom: dict[Part, float]
 
 
-@dataclass
-class _Output:
-    """One per-row output of one call to a part, and the derivatives by it: the log-density's, then each factor's."""
+class _Objective:
+    """The log-density of a leaf's site plus the log-prior of its weights, summed over all batches and processes."""
 
-    part: Part
-    inputs: Tensor
-    position: int
-    score: Tensor
-    factors: list[Tensor | None]
+    def __init__(self, leaf: Leaf, batches: Batches, reduce: Reduce | None) -> None:
+        self.leaf = leaf
+        self.batches = batches
+        self.reduce = reduce
+        self.weights = [part.weight for part in leaf.parts()]
+        self.precision = torch.cat([part.precision for part in leaf.parts()])
+        self.num_rows = 0.0
 
+    def log_prior(self, weights: Tensor) -> float:
+        return -float(self.precision @ weights.square()) / 2
 
-def _differentiate(leaf: Leaf, rows: Rows) -> tuple[Tensor, list[_Output]]:
-    """Rows do not interact, so one backward pass gives every row's derivative by each part's output."""
-    calls: list[tuple[Part, Tensor, int]] = []
-    outputs: list[Tensor] = []
+    def at(self, weights: Tensor) -> tuple[float, Tensor]:
+        """Move the leaf to `weights`, and return the objective and its gradient."""
+        self.leaf.set_weights(weights)
+        sums = self._sum(self._first_order, len(weights) + 2)
+        self.num_rows = float(sums[0])
+        value = float(sums[1]) + self.log_prior(weights) if sums.isfinite().all() else -math.inf
+        return value, sums[2:] - self.precision * weights
 
-    def record(part: Part, arguments: tuple[Tensor], result: Tensor | tuple[Tensor, ...]) -> object:
-        is_single = isinstance(result, Tensor)
-        per_row = [output.expand(len(rows)) for output in ([result] if is_single else result)]
-        # A frozen part's output is not yet in the graph.
-        per_row = [output if output.requires_grad else output.detach().requires_grad_() for output in per_row]
-        inputs = arguments[0].detach()
-        inputs = inputs.expand(-1, len(rows)) if inputs.dim() == 2 else inputs
-        calls.extend((part, inputs, position) for position in range(len(per_row)))
-        outputs.extend(per_row)
-        return per_row[0] if is_single else tuple(per_row)
+    def curvature(self) -> Tensor:
+        size = len(self.precision)
+        return self._sum(lambda rows: curvature(self.leaf, rows), size, size).nan_to_num() + self.precision.diag()
 
-    with ExitStack() as hooks, torch.enable_grad():
-        for part in leaf.parts():
-            hooks.enter_context(part.register_forward_hook(record))
-        log_density, factors = log_density_and_factors(leaf, rows)
-        scores, *slopes = (
-            torch.autograd.grad(quantity.sum(), outputs, retain_graph=True, allow_unused=True)
-            for quantity in (log_density, *factors)
-        )
-    return log_density.detach(), [
-        _Output(*call, score, list(by_factor))
-        for call, score, *by_factor in zip(calls, scores, *slopes, strict=True)
-        if score is not None and len(call[0].weight)
-    ]
-
-
-def _coupling(first: _Output, second: _Output) -> Tensor | None:
-    products = [a * b for a, b in zip(first.factors, second.factors, strict=True) if a is not None and b is not None]
-    return sum(products[1:], start=products[0]) if products else None
-
-
-def working_response(leaf: Leaf, rows: Rows) -> tuple[Tensor, Tensor]:
-    """Return, per row, Newton's step for the leaf's location and the curvature behind it."""
-    output = next(o for o in _differentiate(leaf, rows)[1] if o.part is leaf.location.terms[0])
-    curvature = torch.stack([slope.square() for slope in output.factors if slope is not None]).sum(0)
-    curvature = curvature.clamp(min=1e-4 * float(curvature.mean()) + 1e-12)
-    return output.score / curvature, curvature
-
-
-def _jacobians(outputs: list[_Output]) -> Iterator[Tensor]:
-    of_call: tuple[Tensor, ...] = ()
-    for output in outputs:
-        if output.position == 0:
-            of_call = output.part.jacobians(output.inputs)
-        yield of_call[output.position]
-
-
-def _expand(leaf: Leaf, batches: Batches, reduce: Reduce | None) -> tuple[float, Tensor, Tensor]:
-    """Sum the log-density, its gradient and its curvature over all rows."""
-    parts = leaf.parts()
-    ends = list(accumulate(len(part.weight) for part in parts))
-    place = {part: slice(end - len(part.weight), end) for part, end in zip(parts, ends, strict=True)}
-    sums = parts[0].weight.new_zeros(ends[-1] + 2, ends[-1])
-    curvature, gradient, total = sums[:-2], sums[-2], sums[-1, :1]
-    for rows in (block for batch in batches() for block in batch.blocks(_ROWS_PER_BLOCK)):
-        log_density, outputs = _differentiate(leaf, rows)
+    @torch.enable_grad()
+    def _first_order(self, rows: Rows) -> Tensor:
         counts = rows.counts
-        total += counts @ log_density
-        # The shorter Jacobian of each pair is the one to multiply by the weights.
-        pairs = sorted(zip(outputs, _jacobians(outputs), strict=True), key=lambda pair: len(pair[1]))
-        for index, (first, left) in enumerate(pairs):
-            gradient[place[first.part]] += left @ (counts * first.score)
-            for second, right in pairs[index:]:
-                if (coupling := _coupling(first, second)) is not None:
-                    block = (left * (counts * coupling)) @ right.T
-                    curvature[place[first.part], place[second.part]] += block
-                    if second is not first:
-                        curvature[place[second.part], place[first.part]] += block.T
-    sums = sums if reduce is None else reduce(sums)
-    return (float(sums[-1, 0]) if sums.isfinite().all() else -math.inf), sums[-2], sums[:-2]
+        total = counts @ self.leaf(rows.parents).log_prob(rows.value)
+        gradients = torch.autograd.grad(total, self.weights, materialize_grads=True)
+        return torch.cat([counts.sum()[None], total.detach()[None], *gradients])
+
+    def _sum(self, of_rows: Callable[[Rows], Tensor], *shape: int) -> Tensor:
+        total = self.precision.new_zeros(shape)
+        for batch in self.batches():
+            for rows in batch.blocks(_ROWS_PER_BLOCK):
+                total += of_rows(rows)
+        return total if self.reduce is None else self.reduce(total)
 
 
 @torch.no_grad()
-def maximise(
-    leaf: Leaf, batches: Batches, reduce: Reduce | None = None, max_steps: int = 25, tolerance: float = 0.1
-) -> Optimum:
-    """Maximise log-density plus log-prior in place, and keep the Laplace posterior in the leaf.
+def maximise(leaf: Leaf, batches: Batches, reduce: Reduce | None, max_steps: int, tolerance: float) -> Optimum:
+    """Maximise in place by Gauss-Newton with BFGS corrections, and keep the Laplace posterior in the leaf.
 
     Args:
-        leaf: The mechanism, whose weights are the starting point.
+        leaf: The mechanism, whose weights are the starting point and must require gradients.
         batches: Gives all rows afresh on every call.
         reduce: Sums a tensor over the processes that each hold some of the rows.
-        max_steps: The most passes over the rows.
+        max_steps: The most steps to try.
         tolerance: Stop when a step promises fewer nats than this.
     """
-    parts = leaf.parts()
-    precision = torch.cat([part.precision for part in parts])
-    weights = leaf.weights()
-    log_density, gradient, curvature = _expand(leaf, batches, reduce)
-    if not math.isfinite(log_density):
+    objective, weights, parts = _Objective(leaf, batches, reduce), leaf.weights(), leaf.parts()
+    value, gradient = objective.at(weights)
+    if not math.isfinite(value):
         return Optimum(-math.inf, dict.fromkeys(parts, 0.0))
-    stride = 1.0
+    corrected = exact = objective.curvature()
+    value_when_exact, stride = value, 1.0
     for _ in range(max_steps):
-        ascent = gradient - precision * weights
-        step = torch.cholesky_solve(ascent[:, None], cholesky(curvature, precision, 1e-10))[:, 0]
-        promise = float(ascent @ step)
-        if stride * promise / 2 < tolerance:
+        step = stride * torch.cholesky_solve(gradient[:, None], cholesky(corrected))[:, 0]
+        promise = float(gradient @ step)
+        if promise / 2 < tolerance:
             break
-        trial = weights + stride * step
-        leaf.set_weights(trial)
-        expansion = _expand(leaf, batches, reduce)
-        gain = expansion[0] - log_density - float(precision @ (trial.square() - weights.square())) / 2
-        # The top of the parabola through the start's value and slope and the trial's value.
-        shortfall = stride * promise - gain
-        best_stride = stride**2 * promise / 2 / shortfall if shortfall > 0 else math.inf
-        if gain > 0:
-            weights, (log_density, gradient, curvature) = trial, expansion
-            stride = min(max(best_stride, stride / 2) * 1.2, 3 * stride, 1.0)
-        else:
-            stride = max(best_stride, stride / 5)
+        trial_value, trial_gradient = objective.at(weights + step)
+        if trial_value <= value:
+            # Go to the top of the parabola through what is known of this line.
+            stride *= max(promise / 2 / (promise + value - trial_value), 0.2)
+            continue
+        corrected = _bfgs(corrected, step, gradient - trial_gradient)
+        weights, value, gradient, stride = weights + step, trial_value, trial_gradient, min(3 * stride, 1.0)
+        if value - value_when_exact > _STALE_AFTER * objective.num_rows:
+            corrected = exact = objective.curvature()
+            value_when_exact = value
     leaf.set_weights(weights)
     identity = torch.eye(len(weights), dtype=weights.dtype, device=weights.device)
-    root = torch.linalg.solve_triangular(cholesky(curvature, precision, 1e-10).T, identity, upper=True)
-    leaf.posterior_root = root
-    determined = (1 - precision * root.square().sum(1)).split([len(part.weight) for part in parts])
-    return Optimum(log_density, {part: float(share.sum()) for part, share in zip(parts, determined, strict=True)})
+    leaf.posterior_root = root = torch.linalg.solve_triangular(cholesky(exact).T, identity, upper=True)
+    determined = (1 - objective.precision * root.square().sum(1)).split([len(part.weight) for part in parts])
+    freedom = {part: float(share.sum()) for part, share in zip(parts, determined, strict=True)}
+    return Optimum(value - objective.log_prior(weights), freedom)
+
+
+def _bfgs(matrix: Tensor, step: Tensor, change: Tensor) -> Tensor:
+    """Correct the curvature along a step, with Powell's damping to keep it positive definite."""
+    expected = matrix @ step
+    assumed, seen = float(step @ expected), float(step @ change)
+    if seen < 0.2 * assumed:
+        change = torch.lerp(expected, change, 0.8 * assumed / (assumed - seen))
+    return matrix + change.outer(change) / (step @ change) - expected.outer(expected) / assumed

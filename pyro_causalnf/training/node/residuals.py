@@ -21,6 +21,7 @@ class Residuals:
 
     def __init__(self, draft: Draft[Numeric]) -> None:
         self.rows = rows = draft.rows
+        self._rarest = min(max(rows.total**0.25 / 2, 2) / rows.total, 0.2)
         distribution = draft.leaf(rows.parents)
         rank = torch.rand(len(rows), generator=draft.search.generator).to(rows.value)
         is_discrete = draft.leaf.domain.discrete
@@ -32,13 +33,20 @@ class Residuals:
                 break
             self.standardised = stage.inverse(self.standardised)
 
+    def size(self) -> Tensor:
+        """Return a per-row estimate, with mean zero, of how far the log-scale falls short."""
+        square = self.noise.square()
+        # Capping keeps outliers from passing for spread.
+        square = square.clamp(max=16 * float(square.median()) + 1e-12)
+        return (square / square.mean() - 1) / 2
+
     def shape(self) -> Spline | None:
         """Return a spline that makes the residual about normal, unless it already passes for normal."""
         rows, total = self.rows, self.rows.total
         count = min(int(total ** (1 / 3) / 2) * 2 + 1, _MAX_KNOTS)
         if count < 5:
             return None
-        extent = -float(ndtri(torch.tensor(max(total**0.25 / 2, 2) / total)))
+        extent = -float(ndtri(torch.tensor(self._rarest)))
         normal = torch.linspace(-extent, extent, 400).to(rows.value)
         observed = rows.quantiles(self.standardised, ndtr(normal))
         # Even steps along the curve put knots both at sharp edges and in the gaps between modes.
@@ -55,15 +63,15 @@ class Residuals:
             return None
         return Spline.through(knots, heights)
 
-    def steadying_warp(self) -> Spline | None:
-        """Return a spline that stretches the value wherever the residuals are small, so that they even out."""
+    def steadying_warp(self) -> tuple[Spline | None, float]:
+        """Return a spline that stretches the value where residuals are small, and the nats that evening them gains."""
         rows = self.rows
-        count = min(int(rows.total ** (1 / 3) / 3) * 2 + 3, 15)
+        count = min(int(rows.total ** (1 / 3) / 2) * 2 + 5, _MAX_KNOTS)
         residual = self.standardised * self.log_scale.exp()
-        normal = torch.linspace(-1, 1, count).to(residual) * -float(ndtri(torch.tensor(2 / math.sqrt(rows.total + 25))))
+        normal = torch.linspace(-1, 1, count).to(residual) * -float(ndtri(torch.tensor(self._rarest)))
         knots = rows.quantiles(self.location + residual, ndtr(normal))
         if not (knots.diff() > 1e-6).all():
-            return None
+            return None, 0.0
         piece = torch.bucketize(self.location.expand_as(residual).contiguous(), knots[1:-1])
         size = (residual.abs() + 0.05 * residual.abs().median() + 1e-12).log()
         # Ten rows' worth of the overall mean steadies pieces that few locations fall in.
@@ -71,7 +79,9 @@ class Residuals:
         log_size = sums / (piece.bincount(rows.counts, minlength=count - 1) + 10)
         heights = torch.nn.functional.pad((knots.diff() * (-log_size).exp()).cumsum(0), (1, 0))
         heights = (heights - heights[count // 2]) * (normal[-1] - normal[0]) / heights[-1]
-        return Spline.through(knots, heights)
+        squares = rows.counts * residual.square()
+        evened = float(squares @ (-2 * log_size[piece]).exp() / squares.sum()) + 1e-12
+        return Spline.through(knots, heights), -rows.total * math.log(evened) / 2 - float(rows.counts @ log_size[piece])
 
 
 def _interpolate(points: Tensor, grid: Tensor, values: Tensor) -> Tensor:

@@ -8,8 +8,11 @@ from torch import Tensor
 
 from pyro_causalnf.mechanisms import Domain
 from pyro_causalnf.mechanisms.inputs import Inputs
+from pyro_causalnf.training.regression import spread_rows
 
-__all__ = ["Rows", "centre_and_spread"]
+__all__ = ["Rows", "bulk_range", "centre_and_spread"]
+
+_EXTREME_ROWS = 12
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,10 @@ class Rows:
         value, slot = self.value.unique(return_inverse=True)
         return Rows({}, value, torch.zeros_like(value).index_add_(0, slot, self.counts))
 
+    def codes(self, domain: Domain) -> Tensor:
+        """Return each value's position among the domain's levels."""
+        return torch.bucketize(self.value.contiguous(), self.value.new_tensor(domain.levels))
+
     def quantiles(self, column: Tensor, ranks: Tensor) -> Tensor:
         """Return the weighted quantiles of any column of these rows."""
         ordered, order = column.sort()
@@ -62,13 +69,19 @@ class Rows:
                 entries += [(share, 1.0, -share, 1 - share) for share in shares.tolist()]
             else:
                 centre, spread = centre_and_spread(column)
-                entries.append((centre, spread, *((float(end) - centre) / spread for end in column.aminmax())))
+                entries.append((centre, spread, *((end - centre) / spread for end in bulk_range(column))))
         return Inputs(list(domains), num_levels, *self.value.new_tensor(entries).reshape(-1, 4).T)
+
+
+def bulk_range(column: Tensor) -> tuple[float, float]:
+    """Return the range of a column without its few most extreme rows."""
+    count = min(_EXTREME_ROWS, len(column) // 40) + 1
+    return float(column.topk(count, largest=False).values[-1]), float(column.topk(count).values[-1])
 
 
 def centre_and_spread(column: Tensor) -> tuple[float, float]:
     """Measure a column's place and width in a way that a few outliers do not sway."""
-    ordered = column[:: max(len(column) // 4000, 1)].sort().values
+    ordered = column[spread_rows(len(column), 2000)].sort().values
     trim = len(ordered) // 50
     bulk = ordered.clamp(ordered[trim], ordered[-1 - trim])
     # A rare value is the whole variation of a column that is mostly one value.

@@ -11,6 +11,7 @@ from pyro_causalnf.training.regression.problem import Problem
 __all__ = ["Groups", "Ridge", "cholesky", "tune_ridge"]
 
 _MAX_ROUNDS = 30
+_ROUNDS_OF_LENIENCE = 6
 # A group whose weights the data determine less than this, summed, is switched off.
 _NEGLIGIBLE_FREEDOM = 0.02
 
@@ -52,9 +53,14 @@ class Ridge:
     log_evidence: float
 
 
-def cholesky(curvature: Tensor, precision: Tensor, jitter: float = 1e-12) -> Tensor:
-    """Factor curvature plus prior. `jitter` must outweigh the relative rounding error of the curvature."""
-    return torch.linalg.cholesky(curvature + torch.diag(precision + jitter * curvature.diagonal()))
+def cholesky(curvature: Tensor, precision: Tensor | float = 0.0, jitter: float = 1e-12) -> Tensor:
+    """Factor curvature plus prior, inflating the diagonal by `jitter`, or by as much as rounding errors need."""
+    while True:
+        inflated = curvature + torch.diag(precision + jitter * curvature.diagonal())
+        root, failure = torch.linalg.cholesky_ex(inflated, check_errors=jitter > 1)
+        if not failure:
+            return root
+        jitter *= 10
 
 
 def tune_ridge(problem: Problem, gram: Tensor, groups: Groups, offered: Tensor) -> Ridge:
@@ -77,12 +83,13 @@ def tune_ridge(problem: Problem, gram: Tensor, groups: Groups, offered: Tensor) 
 
         # Doubt grows slowly, because at first collinear features all look weak.
         active = Groups(groups.index[kept], groups.least, groups.most, groups.doubt)
-        precisions, group_freedom = active.update(weight, determined, min(round_ / 6, 1.0))
+        precisions, group_freedom = active.update(weight, determined, min(round_ / _ROUNDS_OF_LENIENCE, 1.0))
         alive = (group_freedom > _NEGLIGIBLE_FREEDOM) | groups.most.isfinite()
         kept = kept[alive[active.index]]
         variance = problem.variance(error, freedom)
         fading = bool(((group_freedom < 0.3) & groups.most.isinf())[active.index].any())
-        if abs(log_evidence - previous) < 0.05 and not fading and (round_ > 6 or groups.most[active.index].max() < math.inf):
+        is_strict = round_ > _ROUNDS_OF_LENIENCE or groups.most[active.index].isfinite().all()
+        if abs(log_evidence - previous) < 0.05 and is_strict and not fading:
             break
         previous = log_evidence
     return ridge

@@ -40,7 +40,13 @@ class Sample:
         start, _ = _draw_rows(reach, generator)
         rows, inflation = _draw_rows(reach * weight, generator)
         share = len(start) / len(target)
-        part = Problem(problem.inputs[:, start], problem.target[start], problem.weight[start], problem.num_rows * share, problem.known_variance)
+        part = Problem(
+            problem.inputs[:, start],
+            problem.target[start],
+            problem.weight[start],
+            problem.num_rows * share,
+            problem.known_variance,
+        )
         first = inputs[:, start]
         return [
             cls(first, target[start], weight[start], first, weight[start].sqrt(), part),
@@ -63,10 +69,13 @@ class Network:
     The weights are one vector: each unit's input weights and offset, the output weights, the linear term.
     """
 
-    def __init__(self, inputs: Tensor, width: int, generator: torch.Generator) -> None:
+    def __init__(self, inputs: Tensor, width: int, hints: Tensor, generator: torch.Generator) -> None:
+        """Start every other unit near one of the unit vectors `hints`, and the rest at random."""
         self.width, self.num_inputs = width, len(inputs)
         size = self.num_inputs + 1
         directions = torch.randn(width, self.num_inputs, generator=generator).to(inputs)
+        guided = torch.arange(0, width, 2)
+        directions[guided] = hints[guided // 2 % len(hints)] + 0.2 * directions[guided] / self.num_inputs**0.5
         sharpness = 0.7 + 1.8 * torch.rand(width, 1, generator=generator).to(inputs)
         directions *= sharpness / directions.norm(dim=1, keepdim=True)
         anchors = inputs[:, torch.randint(inputs.shape[1], (width,), generator=generator)]
@@ -79,7 +88,7 @@ class Network:
         most = inputs.new_tensor([1e4] * self.num_inputs + [1.0, 1e6, 1e4])
         self.groups = Groups(torch.tensor(index, device=inputs.device), least, most, torch.ones_like(least))
         self.precisions = inputs.new_tensor([self.num_inputs / 3] * self.num_inputs + [0.3, 1.0, 1.0])
-        self.freedom = 0.0
+        self.freedom = self.linear_freedom = 0.0
         self.damping = 1e-2
         self.steps = 0
 
@@ -152,6 +161,7 @@ class Network:
         spread = torch.cholesky_inverse(cholesky(curvature, precision, _JITTER)).diagonal()
         determined = (1 - precision * spread).clamp(min=0)
         self.freedom = float(determined.sum())
+        self.linear_freedom = float(self._split(determined)[2].sum())
         # Small moves, because the weights are not yet at their optimum.
         proposed = self.groups.update(self.weight, determined)[0]
         self.precisions = proposed.clamp(self.precisions / 4, self.precisions * 4)

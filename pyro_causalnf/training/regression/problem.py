@@ -9,7 +9,10 @@ from torch import Tensor
 
 from pyro_causalnf.mechanisms.regressor import Affine, Monomials, Regressor, Ridges, Term
 
-__all__ = ["Fit", "Problem", "average"]
+__all__ = ["Fit", "Problem", "average", "charged_freedom", "spread_rows"]
+
+# A target that its inputs determine still needs a density. Targets are standardised.
+_LEAST_VARIANCE = 1e-14
 
 
 @dataclass(frozen=True)
@@ -29,8 +32,14 @@ class Problem:
     known_variance: bool = False
 
     @cached_property
-    def box(self) -> tuple[Tensor, Tensor]:
-        return self.inputs.amin(1, keepdim=True), self.inputs.amax(1, keepdim=True)
+    def sorted_inputs(self) -> Tensor:
+        """Each input's values on a few thousand of the rows, in order."""
+        return self.inputs[:, spread_rows(len(self.target), 2000)].sort(1).values
+
+    @cached_property
+    def num_values(self) -> Tensor:
+        """How many distinct values each input has there."""
+        return (self.sorted_inputs.diff() > 0).sum(1) + 1
 
     def squared_error(self, prediction: Tensor) -> float:
         return float(self.weight @ (self.target - prediction).square())
@@ -39,7 +48,14 @@ class Problem:
         """Estimate the variance of a row of unit weight."""
         if self.known_variance:
             return 1.0
-        return max(squared_error / max(self.num_rows - freedom, self.num_rows / 10), 1e-14)
+        estimate = squared_error / max(self.num_rows - freedom, self.num_rows / 10)
+        # With about a weight per row, a perfect fit is no evidence of small noise.
+        saturation = min(2 * freedom / self.num_rows - 1, 1)
+        return max(estimate, saturation * self._variance_of_target if saturation > 0 else 0, _LEAST_VARIANCE)
+
+    @cached_property
+    def _variance_of_target(self) -> float:
+        return self.squared_error(self.weight @ self.target / self.weight.sum()) / self.num_rows or 1.0
 
 
 @dataclass(frozen=True)
@@ -57,6 +73,18 @@ class Fit:
     def regressor(self) -> Regressor:
         """Build a regressor that shares no weights with this fit, with like terms merged."""
         return Regressor(_merge([(1.0, term) for term in self.terms]))
+
+
+def spread_rows(num_rows: int, count: int) -> Tensor:
+    """Pick about `count` rows from all over a table, in golden-ratio steps that match no period it may have."""
+    if num_rows <= 2 * count:
+        return torch.arange(num_rows)
+    return (torch.arange(count, dtype=torch.float64).mul((5**0.5 - 1) / 2).frac() * num_rows).long()
+
+
+def charged_freedom(freedom: float, num_rows: float) -> float:
+    """Inflate an effective number of weights as it nears the number of rows, as the corrected AIC does."""
+    return freedom * num_rows / max(num_rows - freedom, num_rows / 100)
 
 
 def average(members: Sequence[tuple[float, Fit]]) -> Fit:

@@ -3,17 +3,21 @@
 from dataclasses import replace
 
 import torch
+from torch import Tensor
+from torch.nn.functional import normalize
 
-from pyro_causalnf.training.regression.basis import Basis
+from pyro_causalnf.training.regression.basis import fit_curves, fit_line
 from pyro_causalnf.training.regression.network import Network, Sample
-from pyro_causalnf.training.regression.problem import Fit, Problem, average
+from pyro_causalnf.training.regression.problem import Fit, Problem, average, charged_freedom
 
 __all__ = ["Search"]
 
-import os
-_PRICE = float(os.environ.get("PRICE", 3.0))
-_WIDTHS = eval(os.environ.get("WIDTHS", "(4, 8, 8, 16, 16, 32)"))
-_STEPS = eval(os.environ.get("STEPS", "(40, 12)"))
+# Squared error charged per effective weight: more than Mallows' two, because the weights were also searched for.
+_PRICE = 3.0
+_PRICE_OF_FIRST_NETWORK = 4.5
+_WIDTHS = (4, 8, 8, 16, 16, 32)
+_STEPS_ON_SAMPLE = 40
+_STEPS_ON_ALL_ROWS = 12
 _MAX_WEIGHTS = 420
 _MIN_ROWS_FOR_NETWORKS = 60
 _MAX_INPUTS_FOR_NETWORKS = 100
@@ -26,54 +30,70 @@ class Search:
     def __init__(self, generator: torch.Generator, sparse: bool = False) -> None:
         self.generator = generator
         self.sparse = sparse
-        self.networks: list[Network] = []
+        self.whole: list[Network] = []
+        self.remainder: list[Network] = []
 
     @torch.no_grad()
     def fit(self, problem: Problem, networks: bool = True) -> Fit:
         """Return a line unless something richer is clearly better, and then the best mixture of forms."""
-        basis = Basis(problem, self.sparse, curved=len(problem.inputs) > 0)
-        linear = basis.linear()
-        fits = [linear, *basis.nonlinear()]
+        linear = fit_line(problem, self.sparse)
+        if not len(problem.inputs):
+            return linear
+        fits = [linear, *fit_curves(problem, linear, self.sparse)]
         # The curves cover any function of one input, but products of several can hide from them.
         may_bend = len(fits) > 1 or (len(problem.inputs) > 1 and not self.sparse)
         is_feasible = problem.num_rows >= _MIN_ROWS_FOR_NETWORKS and len(problem.inputs) <= _MAX_INPUTS_FOR_NETWORKS
         if networks and may_bend and is_feasible:
-            fits += self._networks(problem, fits)
+            best = _mixture(problem, fits)
+            fits += self._networks(problem, linear, fits, self.whole)
+            # With many inputs a sum of curves leaves far less for a network to find than a line does.
+            if len(problem.inputs) > 2 and len(best.terms) > 1:
+                fits += self._networks(problem, best, fits, self.remainder)
         return _mixture(problem, fits) if len(fits) > 1 else linear
 
-    def _networks(self, problem: Problem, rivals: list[Fit]) -> list[Fit]:
-        """Train ever wider networks on what a line leaves, for as long as they help."""
-        linear = rivals[0]
-        residual = problem.target - linear.prediction
-        unit = (problem.squared_error(linear.prediction) / float(problem.weight.sum())) ** 0.5 + 1e-12
+    def _networks(self, problem: Problem, base: Fit, rivals: list[Fit], trained: list[Network]) -> list[Fit]:
+        """Train ever wider networks on what `base` leaves, for as long as they help."""
+        residual = problem.target - base.prediction
+        unit = (problem.squared_error(base.prediction) / float(problem.weight.sum())) ** 0.5 + 1e-12
         weight = problem.weight * unit**2 if problem.known_variance else problem.weight
         stages = Sample.stages(replace(problem, target=residual / unit, weight=weight), self.generator)
+        hints = _promising_directions(problem, base)
         fits: list[Fit] = []
+        before = _mixture(problem, rivals)
         for position, width in enumerate(_WIDTHS):
-            if position == len(self.networks):
+            if position == len(trained):
                 width = min(width, max(_MAX_WEIGHTS // (len(problem.inputs) + 2), 3))
-                self.networks.append(Network(problem.inputs, width, self.generator))
-                self.networks[-1].train(stages[0], _STEPS[0] if position else _STEPS[0] // 2)
-            network = self.networks[position]
-            network.train(stages[-1], _STEPS[1])
-            fit = average([(1.0, linear), (unit, network.fit(problem.inputs))])
-            fit = replace(fit, freedom=network.freedom)
-            before = _mixture(problem, rivals + fits)
-            if len(rivals + fits) == 1 and _risk(problem, fit, fit, 2 * _PRICE) > _risk(problem, linear, fit, 2 * _PRICE) - 8:
+                trained.append(Network(problem.inputs, width, hints, self.generator))
+                trained[-1].train(stages[0], _STEPS_ON_SAMPLE if position else _STEPS_ON_SAMPLE // 2)
+            network = trained[position]
+            network.train(stages[-1], _STEPS_ON_ALL_ROWS)
+            fit = average([(1.0, base), (unit, network.fit(problem.inputs))])
+            fit = replace(fit, freedom=base.freedom + network.freedom - min(network.linear_freedom, base.freedom))
+            # Networks find patterns in pure noise, so the first must show that there is something to find.
+            is_unproven = not position and (len(base.terms) > 1 or len(rivals) == 1)
+            if is_unproven and _gain(problem, base, fit, _PRICE_OF_FIRST_NETWORK) < 8:
                 break
             fits.append(fit)
             after = _mixture(problem, rivals + fits)
-            gain = _risk(problem, before, after) - _risk(problem, after, after)
-            if os.environ.get("V"): print("   net", network.width, network.steps, round(network.freedom,1), "risk", round(_risk(problem, fit, after)-_risk(problem, after, after),1), "gain", round(gain,1), "df", round(after.freedom,1))
-            if position and gain < 0.1 * after.freedom + 1:
+            if position and _gain(problem, before, after, _PRICE) < 0.1 * after.freedom + 1:
                 break
+            before = after
         return fits
 
 
-def _risk(problem: Problem, fit: Fit, best: Fit, price: float = _PRICE) -> float:
-    """Mallows' estimate of the error on new rows, in units of the variance that the `best` fit leaves."""
-    variance = problem.variance(problem.squared_error(best.prediction), best.freedom)
-    return problem.squared_error(fit.prediction) / variance + price * fit.freedom
+def _promising_directions(problem: Problem, linear: Fit) -> Tensor:
+    """Return the line's direction, and the two along which its residual curves most."""
+    inputs = problem.inputs
+    bends, axes = torch.linalg.eigh((inputs * (problem.weight * (problem.target - linear.prediction))) @ inputs.T)
+    slopes = linear.terms[0].weight[1:]
+    return torch.cat([normalize(slopes, dim=0)[None], axes.T[bends.abs().argsort(descending=True)[:2]]])
+
+
+def _gain(problem: Problem, before: Fit, after: Fit, price: float) -> float:
+    """Return the fall in Mallows' estimate of the error on new rows, in units of the variance that `after` leaves."""
+    error = problem.squared_error(after.prediction)
+    added = charged_freedom(after.freedom, problem.num_rows) - charged_freedom(before.freedom, problem.num_rows)
+    return (problem.squared_error(before.prediction) - error) / problem.variance(error, after.freedom) - price * added
 
 
 def _mixture(problem: Problem, fits: list[Fit]) -> Fit:
@@ -81,7 +101,7 @@ def _mixture(problem: Problem, fits: list[Fit]) -> Fit:
     residuals = torch.stack([problem.target - fit.prediction for fit in fits])
     products = (residuals * problem.weight) @ residuals.T
     variance = min(problem.variance(float(products[k, k]), fit.freedom) for k, fit in enumerate(fits))
-    costs = products.new_tensor([_PRICE * fit.freedom for fit in fits])
+    costs = products.new_tensor([_PRICE * charged_freedom(fit.freedom, problem.num_rows) for fit in fits])
     counts = best = torch.zeros_like(costs)
     least = torch.inf
     for dealt in range(1, _SHARES + 1):

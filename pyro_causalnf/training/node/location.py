@@ -1,0 +1,74 @@
+"""The first draft of a numeric node: its link, a location by least squares, and normal noise of constant scale."""
+
+import math
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from pyro_causalnf.mechanisms import Domain
+from pyro_causalnf.mechanisms.numeric import Numeric
+from pyro_causalnf.mechanisms.regressor import Regressor
+from pyro_causalnf.mechanisms.spline import Spline
+from pyro_causalnf.mechanisms.stages import Link
+from pyro_causalnf.training.node.draft import Draft
+from pyro_causalnf.training.node.rows import Rows, centre_and_spread
+from pyro_causalnf.training.regression import Problem, Search, fit_line
+
+__all__ = ["first_draft", "links", "optimism"]
+
+# Residuals beyond this many robust standard deviations count for less.
+_OUTLYING = 4.0
+
+
+def links(domain: Domain, rows: Rows) -> list[Link]:
+    """Offer a link that is straight over the data and, for a bounded node, one that is logarithmic over them."""
+    value = rows.value
+    offered = [Link()]
+    if math.isfinite(domain.lower) or math.isfinite(domain.upper):
+        # Rounding already keeps an integer within its bounds; one step out makes room for a logarithm.
+        gap = 1.0 if domain.kind == "integer" else 0.0
+        lower, upper = domain.lower - gap, domain.upper + gap
+        near, far = rows.quantiles(torch.minimum(value - lower, upper - value), value.new_tensor([0.005, 0.995]))
+        straight = Link() if gap else Link(lower, upper, knee=float(near.clamp(min=far * 1e-6)) / 2)
+        offered = [straight, Link(lower, upper, knee=4 * float(far))]
+    return [Link(link.lower, link.upper, link.knee, *centre_and_spread(link(value)[0])) for link in offered]
+
+
+def first_draft(blank: Draft[Numeric], warp: Spline | None = None, networks: bool = True) -> Draft[Numeric]:
+    """Fit the location of a leaf that has only its link, after warping the value if a warp is given."""
+    rows, is_discrete = blank.rows, blank.leaf.domain.discrete
+    target = blank.leaf.link(rows.value)[0]
+    target = target if warp is None else warp(target)[0]
+    search = Search(blank.search.generator)
+    plain = problem = Problem(blank.inputs, target, rows.counts, rows.total)
+    fit = fit_line(problem)
+    for _ in range(3):
+        problem = _without_outliers(plain, fit.prediction)
+        if problem is plain:
+            break
+        fit = fit_line(problem)
+    if problem is not plain:
+        # What was an outlier to a line may lie on a curve.
+        problem = _without_outliers(plain, search.fit(problem, networks=False).prediction)
+    fit = search.fit(problem, networks)
+
+    variance = problem.variance(problem.squared_error(fit.prediction), fit.freedom)
+    variance += is_discrete * (0.1 / blank.leaf.link.spread) ** 2
+    log_scale = Regressor.constant(target.new_tensor(math.log(variance) / 2 - optimism(fit.freedom, rows)))
+    max_steps = 10 if is_discrete or warp is not None else 0
+    return replace(blank, search=search).located(fit, max_steps, log_scale=log_scale, warp=warp)
+
+
+def optimism(freedom: float, rows: Rows) -> float:
+    """Return by how much the log-scale of residuals is smaller on the fitted rows than on new ones."""
+    return -math.log1p(-min(freedom / rows.total, 0.9)) / 2
+
+
+def _without_outliers(problem: Problem, prediction: Tensor) -> Problem:
+    """Down-weight the outliers, if there are enough of them to sway least squares."""
+    residual = problem.target - prediction
+    limit = _OUTLYING * 1.4826 * (residual - residual.median()).abs().median() + 1e-9
+    trust = (limit / residual.abs()).clamp(max=1).square()
+    is_swayed = trust @ residual.square() < 0.7 * residual @ residual
+    return replace(problem, weight=problem.weight * trust) if is_swayed else problem
