@@ -17,6 +17,7 @@ from benchmarks.task import Estimator, Fit, Task
 from benchmarks.truth.linear import linear_equation, read_network
 from benchmarks.truth.paper import paper_scm
 from benchmarks.truth.scm import TrueSCM
+from pyro_causalnf import FlowSCM
 
 __all__ = ["DATA", "far_intervention", "ihdp", "network", "refit_spread", "rescaled", "small_linear", "wild_tails"]
 
@@ -48,6 +49,14 @@ def _row_effects(
     return estimator.counterfactual(table, do=do)[outcome] - estimator.counterfactual(table, do=versus)[outcome]
 
 
+def _expected_effects(estimator: Estimator, table: pd.DataFrame) -> np.ndarray:
+    """E[y | t=1, covariates] - E[y | t=0, covariates]. The baselines' noise is additive, so it cancels by itself."""
+    if not isinstance(estimator, FlowSCM):
+        return _row_effects(estimator, table, "y", {"t": 1}, {"t": 0}).to_numpy()
+    treated, control = (estimator.mechanism("y")(estimator.encode(table.assign(t=arm))).mean for arm in (1, 0))
+    return (treated - control).numpy()
+
+
 def ihdp(fit: Fit, seed: int) -> dict[str, float]:
     """Root mean squared error of the expected effect per person. The seed picks one of the five files."""
     covariates = [f"x{index}" for index in range(1, 26)]
@@ -55,7 +64,7 @@ def ihdp(fit: Fit, seed: int) -> dict[str, float]:
     table = pd.read_csv(path, names=["t", "y", "y_counterfactual", "mu0", "mu1", *covariates])
     graph = nx.DiGraph([("t", "y"), *((covariate, child) for covariate in covariates for child in "ty")])
     train = table[list(graph)]
-    effects = _row_effects(fit(Task(graph, train, seed)), train, "y", {"t": 1}, {"t": 0})
+    effects = _expected_effects(fit(Task(graph, train, seed)), train)
     return {"error": float(np.sqrt(np.mean((effects - (table.mu1 - table.mu0)) ** 2)))}
 
 

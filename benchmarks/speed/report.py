@@ -27,17 +27,17 @@ def _peer_wins(cases: dict[str, pd.Series]) -> pd.DataFrame:
 def sections(table: pd.DataFrame) -> dict[str, str]:
     queries = query_times(table)
     paper = contest(table, "paper", ["scm"], ["table", "dowhy"]).drop(columns="size").set_index("scm")
-    svi = ladder(table, "svi", ["flow", "causalflows", "flow_weights", "causalflows_weights"])
+    svi = ladder(table, "svi", ["flow", "peer_svi", "peer_plain", "flow_weights", "peer_weights"])
     cases = {case_name(*case): times for case, times in queries.iterrows()}
     cases |= {f"counterfactual, {scm}": times for scm, times in paper.iterrows()}
-    steps = svi.rename(columns={"flow": "transform", "causalflows": "causalflows-maf"})
-    cases |= {f"training step, {nodes} nodes": times for nodes, times in steps.iterrows()}
+    steps = svi.rename(columns={"flow": "transform", "peer_plain": "causalflows-maf"})
+    cases |= {f"SVI step against a plain torch step, {nodes} nodes": times for nodes, times in steps.iterrows()}
     tables = {
         "targets": target_table(targets(table)),
         "peer-wins": _peer_wins(cases),
         "queries": (1000 * queries).reset_index(),
         "paper": (1000 * paper).reset_index(),
-        "svi": svi.mul([1000, 1000, 1, 1]).reset_index(names="nodes"),
+        "svi": svi.mul([1000, 1000, 1000, 1, 1]).reset_index(names="nodes"),
         **{part: ladder(table, part, RUNG) for part in ["rows", "nodes", "depth"]},
         "threads": contest(table, "threads", ["work"], ["1", "2"]).drop(columns="size"),
         "features": ladder(table, "features"),

@@ -52,9 +52,10 @@ def _other_peers(table: pd.DataFrame) -> Iterator[Target]:
     paper = contest(table, "paper", ["scm"], ["table", "dowhy"])
     text = "Counterfactuals on the paper's SCMs: speed as a multiple of dowhy"
     yield Target(text, geometric_mean(paper["dowhy"] / paper["table"]), at_least=2, basis=f"mean of {len(paper)} SCMs")
-    svi = ladder(table, "svi", ["flow", "causalflows"])
-    text = "One SVI step on `CausalFlow`: speed as a multiple of causalflows-maf"
-    yield Target(text, (svi["causalflows"] / svi["flow"]).min(), at_least=1, basis=f"worst of {len(svi)} graphs")
+    svi = ladder(table, "svi", ["flow", "peer_svi", "peer_plain"])
+    for step, how in [("peer_svi", "under SVI"), ("peer_plain", "in plain torch")]:
+        text = f"One SVI step on `CausalFlow`: speed as a multiple of causalflows-maf {how}"
+        yield Target(text, (svi[step] / svi["flow"]).min(), at_least=1, basis=f"worst of {len(svi)} graphs")
 
 
 def _growth(text: str, records: pd.DataFrame, unit: str) -> Target:

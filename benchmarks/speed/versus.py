@@ -74,6 +74,10 @@ def _weights(network: nn.Module) -> int:
     return sum(weight.numel() for weight in network.parameters())
 
 
+def _svi(model: Callable[[], None]) -> SVI:
+    return SVI(model, lambda: None, Adam({}), Trace_ELBO())
+
+
 def svi_step(nodes: int) -> dict[str, float]:
     """CPU seconds of a training step, and the numbers of weights.
 
@@ -91,12 +95,16 @@ def svi_step(nodes: int) -> dict[str, float]:
         peer.loss(x).backward()
         optimizer.step()
 
+    def peer_model() -> None:
+        pyro.module("peer", peer.network)
+        pyro.factor("x", peer.log_prob_matrix(x).sum())
+
     def model() -> None:
         pyro.module("flow", flow)
         with pyro.plate("rows", len(own_x)):
             pyro.sample("x", flow.distribution(), obs=own_x)
 
-    svi = SVI(model, lambda: None, Adam({}), Trace_ELBO())
+    steps = {"flow": _svi(model).step, "peer_svi": _svi(peer_model).step, "peer_plain": peer_step}
     with threads(1):
-        seconds = {"flow": best_seconds(svi.step), "causalflows": best_seconds(peer_step)}
-    return seconds | {"flow_weights": _weights(flow), "causalflows_weights": _weights(peer.network)}
+        seconds = {name: best_seconds(step) for name, step in steps.items()}
+    return seconds | {"flow_weights": _weights(flow), "peer_weights": _weights(peer.network)}
