@@ -18,14 +18,22 @@ class Spline(Part):
     """
 
     knots: Tensor
+    starts: Tensor
     waves: Tensor
+    coefficients: Tensor
 
     def __init__(self, weight: Tensor, precision: Tensor, knots: Tensor, height: float, level: float) -> None:
         super().__init__(weight, precision)
-        self.register_buffer("knots", knots)
-        self.register_buffer("waves", _centred_sum(_cosines(weight.detach())), persistent=False)
         self.height = height
         self.level = level
+        self.register_buffer("knots", knots)
+        # Piece 0 lies before the first knot. Each piece's height, slope and bend is linear in the knots' slopes.
+        unit = torch.eye(len(knots)).to(knots)
+        heights = _centred_sum((unit[:, 1:] + unit[:, :-1]) * knots.diff() / 2)
+        coefficients = [_first_twice(heights), _first_twice(unit), pad(unit.diff() / knots.diff(), (1, 1))]
+        self.register_buffer("coefficients", torch.stack(coefficients), persistent=False)
+        self.register_buffer("starts", _first_twice(knots), persistent=False)
+        self.register_buffer("waves", _centred_sum(_cosines(weight.detach())), persistent=False)
 
     @classmethod
     def through(cls, knots: Tensor, heights: Tensor) -> "Spline":
@@ -42,55 +50,42 @@ class Spline(Part):
 
     def forward(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
         """Return the curve's value and its log-slope."""
-        heights, slopes = self._at_knots()
-        piece = torch.bucketize(inputs.contiguous(), self.knots)
-        start, height, slope, bend = self._pieces(heights, slopes, piece)
+        start, height, slope, bend = _look_up(inputs, self.knots, self.starts, *self._pieces())
         run = inputs - start
         end_slope = torch.addcmul(slope, bend, run)
         return torch.addcmul(height, run, slope + end_slope, value=0.5), end_slope.log()
 
     def inverse(self, outputs: Tensor) -> Tensor:
-        heights, slopes = self._at_knots()
-        piece = torch.bucketize(outputs.contiguous(), heights.detach())
-        start, height, slope, bend = self._pieces(heights, slopes, piece)
+        pieces = self._pieces()
+        start, height, slope, bend = _look_up(outputs, pieces[0][1:].detach(), self.starts, *pieces)
         rise = outputs - height
         end_slope = torch.addcmul(slope * slope, bend, rise, value=2).clamp(min=0).sqrt()
         return torch.addcdiv(start, rise, slope + end_slope, value=2)
 
     def jacobians(self, inputs: Tensor) -> tuple[Tensor, ...]:
-        knots = self.knots
-        slopes = self._at_knots()[1]
-        slope_change = slopes * self.waves
-        height_change = self._integral(slope_change)
-        piece = (torch.bucketize(inputs, knots) - 1).clamp(0, len(knots) - 2)
-        start, width = knots[piece], knots.diff()[piece]
-        run = inputs - start
-        share = (run / width).clamp(0, 1)
-        right_area = share * (run - share * width / 2)
-        slope = torch.lerp(slopes[piece], slopes[piece + 1], share)
+        piece = torch.bucketize(inputs, self.knots)
+        changes = ((self._slopes() * self.waves) @ self.coefficients).mT.contiguous()
+        height, slope, bend = (change.index_select(0, piece) for change in changes)
+        run = (inputs - self.starts[piece])[:, None]
+        end_slope = torch.addcmul(slope, bend, run)
+        value = height.addcmul_(run, slope.add_(end_slope), value=0.5)
+        return value.T, end_slope.T / self.forward(inputs)[1].exp()
 
-        def at_ends(left: Tensor, right: Tensor) -> Tensor:
-            table = inputs.new_zeros(len(inputs), len(knots))
-            table.scatter_(1, torch.stack([piece, piece + 1], 1), torch.stack([left, right], 1))
-            return table @ slope_change.T
+    def _slopes(self) -> Tensor:
+        return (self.weight @ self.waves + self.level).exp()
 
-        value = at_ends(run - right_area, right_area).add_(height_change.T.contiguous().index_select(0, piece))
-        return value.T, at_ends((1 - share) / slope, share / slope).T
+    def _pieces(self) -> tuple[Tensor, Tensor, Tensor]:
+        heights, slopes, bends = (self._slopes() @ self.coefficients).unbind()
+        return heights + self.height, slopes, bends
 
-    def _at_knots(self) -> tuple[Tensor, Tensor]:
-        slopes = (self.level + self.weight @ self.waves).exp()
-        return self.height + self._integral(slopes), slopes
 
-    def _integral(self, slopes: Tensor) -> Tensor:
-        return _centred_sum((slopes[..., 1:] + slopes[..., :-1]) * self.knots.diff() / 2)
+def _look_up(points: Tensor, edges: Tensor, *tables: Tensor) -> list[Tensor]:
+    piece = torch.bucketize(points.reshape(-1).contiguous(), edges)
+    return [table.index_select(0, piece).view_as(points) for table in tables]
 
-    def _pieces(self, heights: Tensor, slopes: Tensor, piece: Tensor) -> list[Tensor]:
-        """Look up start, height, slope and bend; piece 0 lies before the first knot."""
-        knots = self.knots
-        tables = [torch.cat([table[:1], table]) for table in (knots, heights, slopes)]
-        tables.append(pad(slopes.diff() / knots.diff(), (1, 1)))
-        flat = piece.reshape(-1)
-        return [table.index_select(0, flat).reshape(piece.shape) for table in tables]
+
+def _first_twice(table: Tensor) -> Tensor:
+    return torch.cat([table[..., :1], table], -1)
 
 
 def _cosines(like: Tensor) -> Tensor:

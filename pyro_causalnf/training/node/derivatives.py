@@ -48,7 +48,7 @@ def _slopes(quantities: list[Tensor], outputs: list[_Output]) -> list[Tensor]:
     """For each output, the (quantities, rows) matrix of derivatives by it."""
     values = [output.value for output in outputs]
     gradients = [
-        torch.autograd.grad(quantity, values, torch.ones_like(quantity), retain_graph=True, materialize_grads=True)
+        torch.autograd.grad(quantity.sum(), values, retain_graph=True, materialize_grads=True)
         for quantity in quantities
     ]
     return [torch.stack(by_output).detach() for by_output in zip(*gradients, strict=True)]

@@ -68,7 +68,10 @@ def optimism(freedom: float, rows: Rows) -> float:
 def _without_outliers(problem: Problem, prediction: Tensor) -> Problem:
     """Down-weight the outliers, if there are enough of them to sway least squares."""
     residual = problem.target - prediction
-    limit = _OUTLYING * 1.4826 * (residual - residual.median()).abs().median() + 1e-9
-    trust = (limit / residual.abs()).clamp(max=1).square()
+    sizes = residual.abs()
+    # Outliers are few, however alike the other rows are.
+    nine_tenths = sizes.kthvalue(math.ceil(0.9 * len(sizes))).values
+    limit = nine_tenths.clamp(min=_OUTLYING * 1.4826 * float(sizes.median()) + 1e-9)
+    trust = (limit / sizes).clamp(max=1).square()
     is_swayed = trust @ residual.square() < 0.7 * residual @ residual
     return replace(problem, weight=problem.weight * trust) if is_swayed else problem

@@ -1,0 +1,65 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.func import functional_call, jacrev
+
+from pyro_causalnf.mechanisms.cumulative import Cutpoints
+from pyro_causalnf.mechanisms.regressor import Affine, Monomials, Ridges
+from pyro_causalnf.mechanisms.spline import Spline
+from pyro_causalnf.mechanisms.stages import Lean, Link, LogTails, Standardise
+from pyro_causalnf.seeding import seeded
+
+
+def normal(*shape):
+    return torch.randn(shape, dtype=torch.float64)
+
+
+def spline():
+    return Spline(normal(6), torch.ones(6).double(), (normal(7).abs() + 0.1).cumsum(0) - 3, 0.3, -0.2)
+
+
+def monomials(weight, factors):
+    return Monomials(weight, weight, torch.tensor(factors), -torch.ones(2, 1).double(), torch.ones(2, 1).double())
+
+
+STAGES = {
+    "spline": spline,
+    "link above": lambda: Link(lower=-6.0, knee=2.0, centre=1.0, spread=3.0),
+    "link below": lambda: Link(upper=6.0, knee=0.1),
+    "link between": lambda: Link(-6.0, 5.5, knee=20.0),
+    "standardise": lambda: Standardise(normal(40), normal(40)),
+    "log tails": lambda: LogTails(2.0),
+    "lean": lambda: Lean(normal(40), normal(40) / 2, 3.0),
+}
+PARTS = {
+    "affine": lambda: (Affine(normal(3), normal(3)), normal(2, 9)),
+    "monomials": lambda: (monomials(normal(2), [[0, 0], [0, 1], [1, 1]]), 2 * normal(2, 9)),
+    "ridges": lambda: (Ridges(normal(4), normal(4), normal(4, 2), normal(4)), normal(2, 9)),
+    "cutpoints": lambda: (Cutpoints(normal(3), normal(3)), torch.randint(4, (9,))),
+    "spline": lambda: (spline(), 3 * normal(30)),
+}
+
+
+@pytest.mark.parametrize("name", STAGES)
+@given(seed=st.integers(0, 10**6))
+def test_stages_invert_and_report_their_slope(name, seed):
+    with seeded(seed):
+        stage, inputs = STAGES[name](), (10 * torch.rand(40).double() - 5).requires_grad_()
+    outputs, log_slope = stage(inputs)
+    assert torch.allclose(stage.inverse(outputs), inputs, atol=1e-7)
+    assert torch.allclose(torch.autograd.grad(outputs.sum(), inputs)[0], log_slope.exp())
+
+
+@pytest.mark.parametrize("name", PARTS)
+def test_jacobians_match_automatic_differentiation(name):
+    part, inputs = PARTS[name]()
+    automatic = jacrev(lambda weight: functional_call(part, {"weight": weight}, (inputs,)))(part.weight.detach())
+    automatic = automatic if isinstance(automatic, tuple) else (automatic,)
+    for written, expected in zip(part.jacobians(inputs), automatic, strict=True):
+        assert torch.allclose(written.T, expected)
+
+
+def test_monomials_follow_their_tangent_off_the_data():
+    cube = monomials(torch.ones(1).double(), [[0], [0], [0]])
+    assert cube(torch.tensor([[0.5, 1.0, 11.0, -3.0], [0.0] * 4]).double()).tolist() == [0.125, 1, 31, -7]
