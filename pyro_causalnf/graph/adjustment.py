@@ -9,7 +9,7 @@ from pyro_causalnf.graph.causal_graph import CausalGraph
 from pyro_causalnf.graph.condensation import Hidden, reachable
 from pyro_causalnf.graph.conversion import GraphLike, as_graph
 from pyro_causalnf.graph.declaration import Node
-from pyro_causalnf.graph.identification import UnidentifiedError, _draw
+from pyro_causalnf.graph.identification import UnidentifiedError, draw_path
 
 __all__ = ["adjustment_set", "check_adjustment_set", "read_nodes"]
 
@@ -39,8 +39,9 @@ def adjustment_set(graph: GraphLike, treatment: Nodes, outcome: Nodes, among: No
         # If any set is valid, so is that of all allowed ancestors.
         path = query.open_path(allowed & _ancestry(query.backdoor_dag, query.treatments | query.outcomes))
         raise UnidentifiedError(
-            f"No set of observed nodes is a valid adjustment for {query}: the path {_draw(query.backdoor_dag, path)} "
-            "cannot be blocked. Measure a node on it, or change the graph if you can rule it out."
+            f"No set of observed nodes is a valid adjustment for {query}: the path "
+            f"{draw_path(query.backdoor_dag, path)} cannot be blocked. "
+            "Measure a node on it, or change the graph if you can rule it out."
         )
     return tuple(node for node in query.graph.nodes if node in found)
 
@@ -105,12 +106,12 @@ class _Query:
         steps = zip(path, path[1:], path[2:], strict=False)
         colliders = [node for before, node, after in steps if dag.has_edge(before, node) and dag.has_edge(after, node)]
         if not colliders:
-            return f"the backdoor path {_draw(dag, path)} is open"
+            return f"the backdoor path {draw_path(dag, path)} is open"
         downstream = reachable(dag, colliders[:1])
         culprit = colliders[0] if colliders[0] in adjust else next(node for node in adjust if node in downstream)
         is_named = culprit == colliders[0] or isinstance(colliders[0], Hidden)
         kind = "is a collider" if is_named else f"descends from the collider {colliders[0]!r}"
-        return f"{culprit!r} {kind}, and adjusting for it opens the path {_draw(dag, path)}"
+        return f"{culprit!r} {kind}, and adjusting for it opens the path {draw_path(dag, path)}"
 
     def open_path(self, adjust: set[Node]) -> list[Node]:
         """Return a shortest non-causal path from a treatment to an outcome that is open given `adjust`."""

@@ -1,6 +1,7 @@
 """A causal graph as the user stated it: checked, and free of the order it was listed in."""
 
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import chain, pairwise
@@ -145,8 +146,12 @@ def _pairs(edges: Iterable[Edge]) -> list[Edge]:
 
 def _refuse_cycles(directed: nx.DiGraph, blocks: list[set[Node]]) -> None:
     """Refuse a directed cycle, unless it lies inside one declared block."""
+    blocks_of = defaultdict(list)
+    for block in blocks:
+        for node in block:
+            blocks_of[node].append(block)
     for component in nx.strongly_connected_components(directed):
-        if len(component) == 1 or any(component <= block for block in blocks):
+        if len(component) == 1 or any(component <= block for block in blocks_of[next(iter(component))]):
             continue
         # Every node of the component has a child in it, so a walk must come back on itself.
         node = next(node for node in directed if node in component)

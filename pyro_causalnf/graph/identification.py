@@ -10,7 +10,7 @@ from pyro_causalnf.errors import listing
 from pyro_causalnf.graph.condensation import Condensation, Hidden, condense, reachable
 from pyro_causalnf.graph.declaration import Declaration, Node
 
-__all__ = ["UnidentifiedError", "check_identified"]
+__all__ = ["UnidentifiedError", "check_identified", "draw_path"]
 
 
 class UnidentifiedError(ValueError):
@@ -30,7 +30,7 @@ def check_identified(
     if not path:
         return
     target, outcome = path[0], path[-1]
-    reason = f"hidden causes tie them along {_draw(fitted.latent_dag, path)}"
+    reason = f"hidden causes tie them along {draw_path(fitted.latent_dag, path)}"
     if Hidden("selection") in path:
         reason = f"the rows were selected on {listing(declared.selected)}, which ties them together"
     raise UnidentifiedError(
@@ -99,7 +99,8 @@ def _open_back_door(
     return []
 
 
-def _draw(dag: nx.DiGraph, path: Sequence[Node]) -> str:
+def draw_path(dag: nx.DiGraph, path: Sequence[Node]) -> str:
+    """Write a path of the latent DAG with its arrows, and each unnamed hidden cause as `<->`."""
     text = str(path[0])
     for previous, node in pairwise(path):
         if not isinstance(node, Hidden):

@@ -1,5 +1,6 @@
 """Draw a causal graph as it was declared."""
 
+from math import dist
 from statistics import fmean
 from typing import TYPE_CHECKING
 
@@ -66,7 +67,7 @@ def graph(source: GraphLike | StructuralModel, *, ax: "Axes | None" = None) -> "
         join(cause, effect, 0.5 if x == to_x else bow, arrowstyle="-|>", color="#444444")
     for pair in declared.bidirected:
         first, second = sorted(pair, key=places.__getitem__)
-        bend = -min(0.6, 1.2 / (places[second][0] - places[first][0] + 1))
+        bend = -min(1.6, 1.1 / dist(places[first], places[second]))
         join(first, second, bend, arrowstyle="<|-|>", color=FLAGGED, linestyle="--")
     return ax
 

@@ -83,7 +83,9 @@ def counterfactual(
     ax = axes_or_new(ax, (4.2, 4.0))
     x, y = scale.jittered(factual[shown], rng), scale.jittered(imagined[shown], rng)
     ax.plot(x, y, ".", color=DATA, alpha=0.4, markeredgewidth=0)
-    ax.axline((np.mean(ax.get_xlim()),) * 2, slope=1, color=GREY, linewidth=1)
+    middle = sum(ax.get_xlim()) / 2
+    ax.locator_params(nbins=5)
+    ax.axline((middle, middle), slope=1, color=GREY, linewidth=1)
     for axis, world in ((ax.xaxis, "factual"), (ax.yaxis, "counterfactual")):
         scale.mark(axis, named=False)
         axis.set_label_text(f"{literal(outcome)}, {world}")
@@ -123,7 +125,7 @@ class _Scale:
         if len(self.levels):
             ticks = np.arange(len(self.levels))[:: -(-len(self.levels) // _MAX_TICKS)]
             labels = [literal(level) for level in self.column.readable(self.levels[ticks])]
-            axis.set_ticks(ticks, labels, rotation=45 * (axis.axis_name == "x" and len("".join(labels)) > 14))
+            axis.set_ticks(ticks, labels, rotation=45 * (axis is axis.axes.xaxis and len("".join(labels)) > 14))
 
 
 def _histograms(ax: "Axes", scale: _Scale, sources: list[np.ndarray], model_name: str) -> None:

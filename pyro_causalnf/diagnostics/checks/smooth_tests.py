@@ -53,7 +53,7 @@ def uniformity(ranks: np.ndarray) -> Statistic:
 def association(target: np.ndarray, others: np.ndarray, given: np.ndarray | None = None) -> Statistic:
     """Test the basis `target` against each basis in the stack `others`, after regressing `given` out of both."""
     overlap = others.swapaxes(1, 2)
-    gram = np.eye(others.shape[2]) * others.any(1)[:, None, :]
+    gram = np.eye(others.shape[2]) * np.expand_dims(others.any(1), 1)
     if given is not None:
         target = target - given @ (given.T @ target)
         target = target @ _whitener(target.T @ target)

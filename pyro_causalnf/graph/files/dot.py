@@ -2,8 +2,9 @@
 
 from functools import cache
 from itertools import product
+from typing import Any
 
-from lark import Lark, Token, Tree, UnexpectedCharacters, UnexpectedToken
+from lark import Lark, Token, UnexpectedCharacters, UnexpectedToken
 
 from pyro_causalnf.graph.files.drawing import Drawing
 
@@ -36,14 +37,16 @@ MAX_NESTING = 50
 _DIRECTIONS = {"->": "forward", "<-": "back", "<->": "both", "--": "none"}
 
 _Attributes = dict[str, str]
+_Branch = Any  # a lark Tree or Token; the grammar says which
 
 
 def parse_dot(text: str) -> Drawing:
     """Read DOT or dagitty text."""
     try:
-        *header, body = _parser().parse(text).children
+        start: _Branch = _parser().parse(text)
     except (UnexpectedCharacters, UnexpectedToken) as error:
         raise ValueError(_explain(error, text)) from None
+    *header, body = start.children
     kind = _text(header[0]).lower() if header else "dag"
     if kind in ("mag", "pag"):
         raise ValueError(f"The arrows of a {kind} do not mean direct causes. State a dag, with <-> for hidden causes.")
@@ -66,14 +69,14 @@ class _Reader:
         self.is_dagitty = is_dagitty
         self.drawing = Drawing()
 
-    def read_group(self, group: Tree, defaults: dict[str, _Attributes], depth: int) -> list[str]:
+    def read_group(self, group: _Branch, defaults: dict[str, _Attributes], depth: int) -> list[str]:
         """Read the statements between braces, and return the nodes that they name."""
         if depth > MAX_NESTING:
             raise ValueError(f"The graph nests braces over {MAX_NESTING} deep, which is the limit. Flatten it.")
         defaults = dict(defaults)
         named = []
         for chain in group.children:
-            if not isinstance(chain, Tree) or chain.data != "chain":
+            if isinstance(chain, Token) or chain.data != "chain":
                 continue
             *parts, listed = chain.children
             attributes = _attributes(listed)
@@ -91,13 +94,13 @@ class _Reader:
                 self._connect(lefts, arrow, rights, defaults["edge"] | attributes)
         return list(dict.fromkeys(named))
 
-    def _keyword(self, parts: list[Tree]) -> str | None:
+    def _keyword(self, parts: list[_Branch]) -> str | None:
         if self.is_dagitty or len(parts) > 1 or parts[0].data != "nodes":
             return None
         word = parts[0].children[0].children[0].lower()
         return word if word in ("node", "edge", "graph") else None
 
-    def _read_end(self, end: Tree, defaults: dict[str, _Attributes], depth: int) -> list[str]:
+    def _read_end(self, end: _Branch, defaults: dict[str, _Attributes], depth: int) -> list[str]:
         if end.data == "group":
             return self.read_group(end, defaults, depth + 1)
         names = [_text(node.children[0]) for node in end.children]  # the rest of a node is its port
@@ -119,7 +122,7 @@ class _Reader:
             self.drawing.connect(left, right, into_left=tail != "none", into_right=head != "none")
 
 
-def _attributes(listed: Tree) -> _Attributes:
+def _attributes(listed: _Branch) -> _Attributes:
     pairs = ([*map(_text, attribute.children), "true"] for attribute in listed.children)
     return {name.lower(): value for name, value, *_ in pairs}
 
