@@ -50,8 +50,8 @@ class TableFit:
 
     def on_stream(self, source: Any, cluster: Cluster) -> Parts:
         """Infer the columns and choose the forms on a sample, then fit the weights to every batch."""
-        stream = Stream(source, {*map(str, self.graph.nodes), *map(str, self._extra_columns())}, cluster)
-        found = survey(stream, self.weights, self.seed, cluster)
+        stream = Stream(source, {*map(str, self.graph.nodes), *map(str, self._extra_columns())}, self.weights, cluster)
+        found = survey(stream, self.seed, cluster)
         schema, sample = self._prepare(found.sample, found.backend)
         trainer = self._trainer(schema)
         mechanisms = cluster.from_first(lambda: {node: m.cpu() for node, m in trainer.fit(sample).items()})
@@ -133,9 +133,7 @@ def _why_absent(frame: pd.DataFrame, absent: list[Any]) -> str:
 def _warn_if_thin(graph: CausalGraph, data: Dataset) -> None:
     count = len(data) if data.weight is None else float(data.weight.sum())
     if count < _FEW_ROWS:
-        warn(
-            f"The table has only {count:.3g} rows' worth of data, so the model's answers are little more than guesses."
-        )
+        warn(f"The table counts for only {count:.3g} rows, so the model's answers are little more than guesses.")
         return
     gaps = data.gaps()
     for cause, effect in ((str(cause), str(effect)) for cause, effect in graph.edges):

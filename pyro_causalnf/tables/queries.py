@@ -153,11 +153,13 @@ def abduct(model: TableModel, data: Table, *, seed: int | None = None) -> Table:
 
 def _encoded_chunks(model: TableModel, cells: Mapping[str, pd.Series]) -> Iterator[tuple[slice, Dataset]]:
     count = len(next(iter(cells.values())))
+    unnamed, device = model.schema.columns, model.device
     for rows in model.chunks(count):
         part = cells if rows == slice(0, count) else {node: column.iloc[rows] for node, column in cells.items()}
-        values = model.schema.encode(part, model.device)
-        warn_if_impossible(model.schema.columns, values)
-        yield rows, Dataset(values)
+        values = model.schema.encode(part)
+        if named := warn_if_impossible(unnamed, values):
+            unnamed = {node: column for node, column in unnamed.items() if node not in named}
+        yield rows, Dataset({node: column.to(device) for node, column in values.items()})
 
 
 def _score(model: TableModel, observed: Dataset, settings: Mapping[str, Intervention]) -> Tensor:

@@ -26,7 +26,7 @@ def save(model: TableModel, path: str | os.PathLike[str]) -> None:
 
     The file holds no training rows and no pickled code. It replaces what was at `path` only once it is complete.
     """
-    mechanisms, tensors = [], {}
+    mechanisms, tensors = [], dict[str, Tensor]()
     for position, node in enumerate(model.nodes):
         try:
             mechanism, own = to_record(model.mechanism(node))

@@ -36,11 +36,13 @@ class Stream:
     Args:
         source: A Parquet file or folder, a list of tables, a function that returns tables, or one table.
         names: The columns to keep.
+        weights: The name of the column of weights, if any. Rows of weight 0 are skipped.
         cluster: Its processes share out the row groups of Parquet. Any other source is this process's own share.
     """
 
-    def __init__(self, source: Any, names: Collection[str], cluster: Cluster) -> None:
+    def __init__(self, source: Any, names: Collection[str], weights: Any, cluster: Cluster) -> None:
         self.backend = "pandas"
+        self.weights = weights
         self._names = set(names)
         self.batch_rows = min(SAMPLE_ROWS, max(_BATCH_CELLS // len(names), SAMPLE_ROWS // 5))
         self._tables: Callable[[], Iterable[Table]]
@@ -54,6 +56,8 @@ class Stream:
             self.backend, frame = backend_of(table), to_pandas(table)
             if self._names <= set(map(str, frame.columns)):
                 frame = frame.loc[:, [str(label) in self._names for label in frame.columns]]
+            if (weight := Study.read(frame, (), self.weights, None).weight) is not None:
+                frame = frame[weight > 0]
             yield from (frame.iloc[rows] for rows in chunks(len(frame), self.batch_rows))
 
 
@@ -97,12 +101,12 @@ class Survey:
     weight_scale: float
 
 
-def survey(stream: Stream, weights: Any, seed: int, cluster: Cluster) -> Survey:
+def survey(stream: Stream, seed: int, cluster: Cluster) -> Survey:
     """Read the stream once. Every process of the cluster gets the same sample."""
     kept: list[pd.DataFrame] = []
     sums, cutoff = np.zeros(3), 1.0
     for frame in stream:
-        weight = Study.read(frame, (), weights, None).weight
+        weight = Study.read(frame, (), stream.weights, None).weight
         sums += (len(frame), 1, 1) if weight is None else (len(frame), weight.sum(), weight @ weight)
         kept.append(_thinned(_keyed(frame, seed), cutoff))
         if sum(map(len, kept)) > 2 * stream.batch_rows:
@@ -110,7 +114,7 @@ def survey(stream: Stream, weights: Any, seed: int, cluster: Cluster) -> Survey:
             kept = [merged]
     shares = cluster.gather(([_merged(kept, stream.batch_rows)[0]] if kept else [], sums, stream.backend))
     kept = [frame for frames, _, _ in shares for frame in frames]
-    rows, total, squares = sum(share[1] for share in shares)
+    rows, total, squares = np.sum([share[1] for share in shares], axis=0)
     sample = _merged(kept, stream.batch_rows)[0].reset_index(drop=True) if kept else pd.DataFrame()
     return Survey(sample, shares[0][2], int(rows), int(sums[0]), total / squares if squares else 1.0)
 

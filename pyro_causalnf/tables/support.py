@@ -58,8 +58,9 @@ def warn_if_unsupported(
         _warn_far_rows(model, columns, factual, targets)
 
 
-def warn_if_impossible(columns: Mapping[str, Column], values: Values) -> None:
-    """Warn about observed values to which the model gives no probability."""
+def warn_if_impossible(columns: Mapping[str, Column], values: Values) -> set[str]:
+    """Warn about observed values to which the model gives no probability, and return the nodes that hold any."""
+    named = set()
     for node, column in columns.items():
         domain = column.domain
         if domain.levels or (domain.kind == "continuous" and domain.lower == -np.inf and domain.upper == np.inf):
@@ -71,6 +72,8 @@ def warn_if_impossible(columns: Mapping[str, Column], values: Values) -> None:
                 f"{column.describe()}), so the answers for such rows are unreliable. If it can occur, fit with "
                 f"kinds={{{column.label!r}: cnf.Domain()}}."
             )
+            named.add(node)
+    return named
 
 
 def _excess(column: Column, values: np.ndarray) -> np.ndarray:

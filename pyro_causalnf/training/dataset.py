@@ -53,7 +53,9 @@ class Dataset:
 
     def gaps(self) -> dict[str, Tensor]:
         """Mark the missing cells, for the nodes that have any."""
-        return {node: column.isnan() for node, column in self.values.items() if column.sum().isnan()}
+        # One transfer for all nodes, where a test of each would stall a GPU once per node.
+        flags = torch.stack([column.sum() for column in self.values.values()]).isnan().tolist()
+        return {node: column.isnan() for (node, column), flag in zip(self.values.items(), flags, strict=True) if flag}
 
     def rows(self, node: str, parents: Sequence[str]) -> Rows:
         """Gather what one node's mechanism is fitted to."""

@@ -10,7 +10,6 @@ from pandas.testing import assert_frame_equal
 from scipy import stats
 
 import pyro_causalnf as cnf
-from pyro_causalnf.graph import CausalGraph
 
 pytestmark = pytest.mark.filterwarnings("error::pyro_causalnf.CausalWarning")
 
@@ -156,7 +155,7 @@ def test_a_bad_table_is_named(mixed_model, mixed):
 
 
 def test_unidentified_queries_are_refused(chain):
-    model = cnf.fit(chain[:200], CausalGraph([("a", "b"), ("a", "c")], bidirected=[("a", "b")]), progress=False)
+    model = cnf.fit(chain[:200], cnf.CausalGraph([("a", "b"), ("a", "c")], bidirected=[("a", "b")]), progress=False)
     with pytest.raises(ValueError, match="'a' does to 'b'"):
         model.sample(5, {"a": 0})
     assert list(model.sample(5, {"a": 0}, outcomes=["c"])) == ["c"]

@@ -12,7 +12,6 @@ import torch
 from pandas.testing import assert_frame_equal
 
 import pyro_causalnf as cnf
-from pyro_causalnf.graph import CausalGraph
 from pyro_causalnf.tables.storage import FORMAT_VERSION
 from pyro_causalnf.training.tensor_file import read_tensor_file, write_tensor_file
 
@@ -43,7 +42,7 @@ def test_odd_labels_and_dtypes_are_saved(mixed, tmp_path, dequantize):
             "flag": mixed.t.astype(object),
         }
     )[:100]
-    model = cnf.fit(data, CausalGraph(nodes=data.columns), dequantize=dequantize, progress=False)
+    model = cnf.fit(data, cnf.CausalGraph(nodes=data.columns), dequantize=dequantize, progress=False)
     model.save(tmp_path / "model")
     drawn = cnf.load(tmp_path / "model").sample(20, seed=0)
     assert_frame_equal(drawn, model.sample(20, seed=0))

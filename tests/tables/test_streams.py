@@ -61,6 +61,7 @@ def test_a_stream_with_gaps_weights_and_experiments(chain, rng):
     data = data[rng.random(4000) < 1 / data.w]
     data.loc[rng.random(len(data)) < 0.5 * (data.b > 0), "a"] = np.nan
     data.loc[data.index[:500], ["c", "arm"]] = 9.0, "c"
+    data.loc[data.index[-1], ["b", "w"]] = np.inf, 0.0
     drawn = cnf.fit([data], GRAPH, weights="w", intervened="arm", progress=False).sample(50_000, seed=0)
     np.testing.assert_allclose(drawn.mean() / drawn.std(), 0, atol=0.06)
 

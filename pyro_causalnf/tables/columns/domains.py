@@ -18,7 +18,7 @@ def numeric_kind(distinct: np.ndarray, counts: np.ndarray) -> Literal["ordinal",
     """Tell a closed set of levels from whole numbers and from measurements."""
     whole = is_whole(distinct)
     few = len(distinct) <= _MAX_SCALE_LEVELS and np.median(counts) >= 2
-    if len(distinct) <= 2 or (few and not _trails_off(distinct, counts)):
+    if len(distinct) <= 2 or (few and not (whole and _trails_off(distinct, counts))):
         return "ordinal"
     return "integer" if whole else "continuous"
 
@@ -57,7 +57,7 @@ def _natural_bounds(kind: str, distinct: np.ndarray, counts: np.ndarray) -> tupl
 
 def _atoms(distinct: np.ndarray, counts: np.ndarray) -> set[float]:
     """The few values that are both common and far commoner than their neighbours."""
-    total, atoms = counts.sum(), set()
+    total, atoms = counts.sum(), set[float]()
     common = np.flatnonzero(counts >= max(5, 0.005 * total))
     for at in common[np.argsort(-counts[common], kind="stable")]:
         neighbours = np.r_[counts[max(at - 2, 0) : at], counts[at + 1 : at + 3]]
