@@ -104,7 +104,8 @@ class FlowNetwork(nn.Module):
             group = groups[index]
             columns = group.columns[members]
             reads = [parent for parents in group.parents[members] for parent in parents]
-            values, used = [noise[column] for column in columns], []
+            values = [noise[column] for column in columns]
+            used: list[Tensor] = []
             for layer in reversed(range(self.depth)):
                 stacked = torch.stack(torch.broadcast_tensors(*values, *(known[layer][parent] for parent in reads)))
                 own, parents = stacked[: len(columns)], stacked[len(columns) :]

@@ -43,10 +43,11 @@ class TriangularTransform(Transform, ABC):
     def generate(self, u: Tensor, edits: Edits) -> Tensor:
         """Map noise to values, editing each listed column before later ones read it."""
 
-    def log_abs_det_jacobian(self, u: Tensor, x: Tensor) -> Tensor:
-        transform, source, log_slopes = _JACOBIANS.pop(u, (None, None, None))
-        if transform is None or transform() is not self or source() is not x:
-            _, log_slopes = self.normalize(self._columns(x))
+    def log_abs_det_jacobian(self, x: Tensor, y: Tensor) -> Tensor:
+        """In torch's naming, `x` is the noise and `y` the values."""
+        transform, source, log_slopes = _JACOBIANS.pop(x, (None, None, None))
+        if transform is None or transform() is not self or source() is not y:
+            _, log_slopes = self.normalize(self._columns(y))
         return -log_slopes.sum(-1)
 
     def _call(self, u: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from pyro.distributions import Delta, Unit
-from pyro.ops.provenance import ProvenanceTensor, get_provenance
+from pyro.ops.provenance import get_provenance, track_provenance
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 from torch.distributions import Categorical, Distribution
@@ -46,11 +46,14 @@ class _FactualRun(SiteHandler):
         value = supplied_value(msg) if value is None and not is_observed else value
         if value is None and not is_observed:
             # A draw from the prior is right only if no data depends on it, so follow where it goes.
-            msg["value"], self.has_guesses = ProvenanceTensor(site.law.sample(), frozenset({name})), True
+            msg["value"], self.has_guesses = track_provenance(site.law.sample(), frozenset({name})), True
             return
         msg["value"] = self._record(site, value).value
         if is_observed:
             self.observed.append(name)
+
+    def needs(self, name: str) -> bool:
+        return True
 
     def _record(self, site: Site, given: Any) -> Factual:
         name, law = site.name, site.law
@@ -107,8 +110,12 @@ class _CounterfactualRun(SiteHandler):
     def _pyro_post_sample(self, msg: Message) -> None:
         super()._pyro_post_sample(msg)
         site = msg["infer"].get(SITE)
-        if site is not None and (site.interventions or not isinstance(site.source, Factual)):
+        if site is not None and (site.interventions or site.fixed is None or not isinstance(site.source, Factual)):
             self.diverged = True
+
+    def _pyro_intervene(self, msg: Message) -> None:
+        super()._pyro_intervene(msg)
+        self.diverged = True
 
 
 def _in_dtype_of(law: Distribution, value: Tensor, keep_float: bool) -> Tensor:

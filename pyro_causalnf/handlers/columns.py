@@ -28,11 +28,14 @@ class ColumnDistribution(StructuralDistribution):
     """A distribution over vectors that can itself do what `generate` and `column_log_probs` do."""
 
     arg_constraints: ClassVar[dict[str, constraints.Constraint]] = {}
-    support = constraints.real_vector
 
     def __init__(self, graph: CausalGraph | None, batch_shape: Sequence[int], columns: int) -> None:
         super().__init__(torch.Size(batch_shape), torch.Size([columns]), validate_args=False)
         self.graph = graph
+
+    @property
+    def support(self) -> constraints.Constraint:
+        return constraints.real_vector
 
     @abstractmethod
     def generate(self, noise: Tensor, edits: Edits) -> Tensor: ...

@@ -119,13 +119,11 @@ def _levels(allowed: Distribution | Sequence[float], device: torch.device) -> Te
 
 
 def _lasting_support(law: Distribution) -> constraints.Constraint:
-    """Drop bounds that are parameters, as in Uniform(x, x + 1): they belong to the mechanism that is being replaced."""
+    """Drop a real site's bounds if they are parameters, as in Uniform(x, x + 1): they go with the old mechanism."""
     support = support_of(law)
     inner = getattr(support, "base_constraint", support)
     movable = any(isinstance(bound, Tensor) for bound in vars(inner).values())
-    if movable and inner.is_discrete and hasattr(inner, "upper_bound"):
-        return constraints.nonnegative_integer
-    return constraints.real if movable else support
+    return constraints.real if movable and not inner.is_discrete else support
 
 
 def _nearest_level(name: object, value: Tensor, levels: Tensor) -> Tensor:

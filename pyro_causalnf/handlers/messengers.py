@@ -8,7 +8,7 @@ import torch
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
-from torch.distributions import constraints
+from torch.distributions import Distribution, constraints
 
 from pyro_causalnf.errors import unknown
 from pyro_causalnf.handlers.columns import graph_of
@@ -28,6 +28,7 @@ class SiteHandler(Messenger):
         super().__init__()
         self.values, self.strict = values, strict
         self.seen: dict[Hashable, None] = {}
+        self.current: Message = None
 
     def __enter__(self) -> Self:
         self.seen = {}
@@ -35,6 +36,7 @@ class SiteHandler(Messenger):
 
     def __exit__(self, *error: Any) -> None:
         super().__exit__(*error)
+        self.current = None
         if self.strict and error[0] is None:
             for name in self.values:
                 if name not in self.seen:
@@ -43,14 +45,27 @@ class SiteHandler(Messenger):
     def handle(self, msg: Message) -> None:
         raise NotImplementedError
 
+    def needs(self, name: str) -> bool:
+        """Whether the site cannot be passed over."""
+        return name in self.values
+
     def _pyro_sample(self, msg: Message) -> None:
-        if not isinstance(msg, Question) and not site_is_subsample(msg):
-            self.seen[msg["name"]] = None
+        if isinstance(msg, Question) or site_is_subsample(msg):
+            return
+        self.seen[msg["name"]], self.current = None, msg
+        if isinstance(msg["fn"], Distribution):
             self.handle(msg)
+        elif self.needs(msg["name"]):
+            raise TypeError(f"Site {msg['name']!r} must sample from a torch-based distribution, not {msg['fn']!r}.")
 
     def _pyro_post_sample(self, msg: Message) -> None:
         if SITE in msg["infer"]:
             msg["infer"][SITE].restore(msg)
+
+    def _pyro_intervene(self, msg: Message) -> None:
+        """Let ChiRho's `do` change a value that we fixed."""
+        if self.current is not None and self.current["name"] == msg["name"] and SITE in self.current["infer"]:
+            self.current["infer"][SITE].fixed = None
 
 
 class _Do(SiteHandler):
@@ -79,7 +94,7 @@ class _Do(SiteHandler):
         super()._pyro_post_sample(msg)
         if SITE in msg["infer"]:
             self.scenario_dims |= msg["infer"][SITE].scenario_dims - self.row_dims
-        if isinstance(msg["value"], Tensor) and not site_is_subsample(msg):
+        if isinstance(msg["value"], Tensor) and isinstance(msg["fn"], Distribution):
             rows = msg["value"].shape[: msg["value"].dim() - len(msg["fn"].event_shape)]
             self.row_dims |= wide_dims(rows) - self.scenario_dims
 
@@ -155,4 +170,7 @@ def _apply(handler: type[SiteHandler], fn: Any, values: object, what: str, stric
     if isinstance(fn, Mapping) and values is None:
         fn, values = None, fn
     messenger = handler(named(values, what), strict)
-    return messenger if fn is None else functools.update_wrapper(messenger(fn), fn, updated=())
+    if fn is None:
+        return messenger
+    # A module's annotations cannot be pickled, as parallel MCMC chains need.
+    return functools.update_wrapper(messenger(fn), fn, assigned=("__module__", "__name__", "__doc__"), updated=())

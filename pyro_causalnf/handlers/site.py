@@ -45,10 +45,10 @@ class Site:
     def __init__(self, msg: Message) -> None:
         self.name: str = msg["name"]
         # Outer plates have not seen the message yet, but a value that is set now must already fill them.
-        self.plates = [frame for frame in get_plates() if frame.vectorized]
+        self.plates = {frame.dim: frame for frame in get_plates() if frame.dim is not None}
         shape = msg["fn"].batch_shape
-        for frame in self.plates:
-            shape = broadcast(self.name, shape, (frame.size,) + (1,) * (-frame.dim - 1))
+        for dim, frame in self.plates.items():
+            shape = broadcast(self.name, shape, (frame.size,) + (1,) * (-dim - 1))
         self.law: Distribution = _expanded(msg["fn"], shape)
         self.given = None if msg["value"] is None else as_tensor(self.name, msg["value"])
         self.was_observed: bool = msg["is_observed"]
@@ -68,8 +68,8 @@ class Site:
         """Pick the current minibatch from a tensor that spans a whole subsampled plate."""
         if isinstance(value, Tensor):
             rows = value.shape[: max(0, value.dim() - event_dim)]
-            for frame in self.plates:
-                if len(rows) >= -frame.dim and rows[frame.dim] == frame.full_size != frame.size:
+            for dim, frame in self.plates.items():
+                if len(rows) >= -dim and rows[dim] == frame.full_size != frame.size:
                     return pyro.subsample(value, event_dim=event_dim)
         return value
 
@@ -103,6 +103,9 @@ class Site:
 
     def restore(self, msg: Message) -> None:
         """Undo an outer `condition` on a fixed site, so that the order of the two handlers does not matter."""
+        if msg["name"] != self.name:
+            # That is how `poutine.do` marks its intervention.
+            self.fixed = None
         if self.fixed is None or msg["value"] is self.fixed:
             return
         other = as_tensor(self.name, msg["value"], self.fixed.device)
@@ -153,7 +156,7 @@ class Site:
         return _expanded(law, broadcast(self.name, law.batch_shape, rows))
 
     def _draw(self, law: Distribution) -> Tensor:
-        shared = (self.shared_dims & wide_dims(law.batch_shape)) - {frame.dim for frame in self.plates}
+        shared = (self.shared_dims & wide_dims(law.batch_shape)).difference(self.plates)
         if not shared:
             return law.rsample() if law.has_rsample else law.sample()
         shape = [1 if dim in shared else law.batch_shape[dim] for dim in range(-len(law.batch_shape), 0)]

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
+from typing import NoReturn
 
 import torch
 from torch import Tensor
-from torch.distributions import Distribution
+from torch.distributions import Distribution, biject_to, constraints, transform_to
 
 from pyro_causalnf.errors import unknown
 from pyro_causalnf.flows.triangular import Edits
@@ -14,6 +15,24 @@ from pyro_causalnf.handlers.interventions import Intervention, intervened_value,
 from pyro_causalnf.noise import sample_noise, to_noise
 
 __all__ = ["IntervenedVector"]
+
+
+class _PartlySet(constraints.Constraint):
+    """The support of a vector with set columns. Inference that took it for all vectors would let them wander."""
+
+    event_dim = 1
+
+    def check(self, value: Tensor) -> Tensor:
+        return constraints.real_vector.check(value)
+
+
+@biject_to.register(_PartlySet)
+@transform_to.register(_PartlySet)
+def _(constraint: _PartlySet) -> NoReturn:
+    raise ValueError(
+        "A vector site with intervened columns cannot be a latent variable of NUTS or an autoguide. "
+        "Use a site per node: StructuralModel.from_flow(flow)."
+    )
 
 
 class IntervenedVector(ColumnDistribution):
@@ -38,6 +57,10 @@ class IntervenedVector(ColumnDistribution):
         if self.graph is not None:
             self.graph.check_intervention(interventions)
         self.by_column = {column: name for column, name in enumerate(names) if name in interventions}
+
+    @property
+    def support(self) -> constraints.Constraint:
+        return _PartlySet()
 
     def expand(self, batch_shape: Sequence[int], _instance: None = None) -> "IntervenedVector":
         return IntervenedVector(self.natural.expand(torch.Size(batch_shape)), self.interventions)

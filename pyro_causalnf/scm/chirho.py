@@ -29,7 +29,7 @@ class ChiRhoAdapter(Messenger):
             values = [_cast(value, law.like) if not callable(value) else value for value in values]
             # ChiRho finds a site's device among the tensors that are named here.
             law = law.expand(law.batch_shape)
-            vars(law)["arg_constraints"] = {"like": constraints.dependent}
+            law.arg_constraints = {"like": constraints.dependent}  # type: ignore[misc]
         if isinstance(law, Continuous):
             # ChiRho carries noise from the factual world to the others only for a TransformedDistribution.
             law = TransformedDistribution(Normal(law.like.new_zeros(()), 1.0), [_Equation(law)], validate_args=False)
@@ -52,8 +52,8 @@ class _Equation(Transform):
     def _inverse(self, value: Tensor) -> Tensor:
         return self.law.to_noise(value)
 
-    def log_abs_det_jacobian(self, noise: Tensor, value: Tensor) -> Tensor:
-        return -self.law.normalise(value)[1]
+    def log_abs_det_jacobian(self, x: Tensor, y: Tensor) -> Tensor:
+        return -self.law.normalise(y)[1]
 
     def forward_shape(self, shape: Sequence[int]) -> torch.Size:
         return torch.broadcast_shapes(shape, self.law.batch_shape)

@@ -47,8 +47,8 @@ class _Column(Transform):
     def _inverse(self, x: Tensor) -> Tensor:
         return self.transformer.normalize(*self._aligned(x))[0]
 
-    def log_abs_det_jacobian(self, u: Tensor, x: Tensor) -> Tensor:
-        return -self.transformer.normalize(*self._aligned(x))[1].expand_as(u)
+    def log_abs_det_jacobian(self, x: Tensor, y: Tensor) -> Tensor:
+        return -self.transformer.normalize(*self._aligned(y))[1].expand_as(x)
 
     def _aligned(self, value: Tensor) -> tuple[Tensor, Tensor]:
         value = torch.as_tensor(value, dtype=self.parameters.dtype, device=self.parameters.device)

@@ -117,7 +117,8 @@ class MechanismGraph(nn.Module):
         """
         noise = noise or {}
         wanted = self.nodes if outputs is None else self._known(outputs)
-        world, moved = dict(values), {}
+        world = dict(values)
+        moved: dict[str, Tensor] = {}
         for node in self._changing(do, wanted):
             mechanism = self.mechanism(node)
             value = factual = self._read(values, node)

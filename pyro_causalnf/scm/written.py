@@ -1,15 +1,22 @@
 """A mechanism written by hand."""
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import NoReturn
 
 from pyro.distributions import TorchDistribution
 from torch import Tensor
 
+from pyro_causalnf.errors import unknown
 from pyro_causalnf.mechanisms import Domain, Mechanism
 
 __all__ = ["Equation", "WrittenMechanism"]
 
 Equation = Callable[[Mapping[str, Tensor]], TorchDistribution]
+
+
+class _Parents(dict[str, Tensor]):
+    def __missing__(self, name: str) -> NoReturn:
+        raise KeyError(f"A mechanism may read only its parents in the graph. {unknown('parent', name, self)}")
 
 
 class WrittenMechanism(Mechanism):
@@ -31,7 +38,7 @@ class WrittenMechanism(Mechanism):
         self.equation = equation
 
     def forward(self, values: Mapping[str, Tensor]) -> TorchDistribution:
-        law = self.equation({parent: values[parent] for parent in self.parents})
+        law = self.equation(_Parents((parent, values[parent]) for parent in self.parents))
         if not hasattr(law, "to_event") or law.event_shape:
             raise TypeError(f"A mechanism must return a pyro.distributions object of one number per row, not {law!r}.")
         return law

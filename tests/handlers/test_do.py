@@ -4,6 +4,7 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
+from chirho.interventional.handlers import do as chirho_do
 from pyro import poutine
 from pyro.infer import Predictive, TraceEnum_ELBO
 from torch.distributions import AffineTransform
@@ -128,6 +129,12 @@ def test_an_outer_condition_cannot_undo_an_intervention():
         assert poutine.condition(cnf.do(chain, {"b": 3.0}), {"b": torch.tensor(0.0)})()[1] == 3
 
 
+@pytest.mark.parametrize("other_do", [poutine.do, chirho_do])
+def test_other_libraries_interventions_reach_fixed_noise(other_do):
+    for model in (cnf.exogenous(chain, ZEROS), cnf.counterfactual(chain, ZEROS, {})):
+        assert other_do(model, {"b": torch.tensor(3.0)})().tolist() == [0, 3, 3, 3]
+
+
 def test_per_row_values_follow_a_minibatch():
     def model():
         with pyro.plate("rows", 10, subsample_size=4) as index:
@@ -181,6 +188,15 @@ def test_gradients_reach_the_intervention():
 def test_mistakes(data, error, message):
     with pytest.raises(error, match=message):
         cnf.do(rows(2, mixed), data)()
+
+
+def test_sites_of_plain_functions_are_passed_over():
+    def model():
+        return pyro.sample("plain", lambda: torch.ones(())), chain()
+
+    assert cnf.do(model, {"a": 2.0})()[1][0] == 2
+    with pytest.raises(TypeError, match="'plain'"):
+        cnf.abduct(model, ZEROS)()
 
 
 def test_a_site_may_be_declared_optional():

@@ -5,6 +5,7 @@ import torch
 from pyro import poutine
 from pyro.distributions.transforms import AffineAutoregressive, Permute
 from pyro.infer import Predictive
+from pyro.infer.autoguide import AutoNormal
 from pyro.nn import AutoRegressiveNN
 
 import pyro_causalnf as cnf
@@ -111,6 +112,8 @@ def test_mistakes():
     for data in ({"dos": 1.0}, {"x": {"dos": 1.0}}):
         with pytest.raises(KeyError, match="Did you mean 'dose'"):
             cnf.do(named, data)()
+    with pytest.raises(ValueError, match="from_flow"):
+        AutoNormal(cnf.do(named, {"dose": 1.0}))()
     layers = [autoregressive([0, 1, 2, 3]), Permute(torch.tensor([3, 2, 1, 0])), autoregressive([0, 1, 2, 3])]
     with pytest.raises(ValueError, match="triangular"):
         cnf.do(site(dist.TransformedDistribution(STANDARD, layers)), {"x": {1: 3.0}})()

@@ -48,6 +48,11 @@ def test_missing_parents_are_noticed(mixed):
             cnf.abduct(mixed, {name: value for name, value in data.items() if name != node})()
 
 
+def test_missing_descendants_are_drawn(mixed):
+    result = pyro.plate("rows", 50)(cnf.counterfactual(mixed, {"x": 0.0}, {"x": 1.0}))()
+    assert result["y"].unique().numel() == 50
+
+
 def posterior_mean(scm, evidence):
     grid = torch.linspace(-5, 5, 401, dtype=torch.float64)
     return (sum(scm.log_probs({"z.1": grid, **evidence}).values()).softmax(0) @ grid).item()

@@ -86,5 +86,7 @@ def test_mistakes(chain, mixed):
         chain.propagate({"a": torch.zeros(1), "b": torch.zeros(1)}, {"b": 1})
     with pytest.raises(ValueError, match="none for 'y'"):
         cnf.StructuralModel([("x", "y")], {"x": lambda _: Normal(0.0, 1.0)})
+    with pytest.raises(KeyError, match="Unknown parent 'a'"):
+        chain.replace("c", lambda parents: Normal(parents["a"], 1.0))()
     with pytest.raises(ValueError, match="not its parents"):
         mixed.replace("x", mixed.mechanism("y"))
