@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from pyro_causalnf.errors import unknown
+from pyro_causalnf.errors import listing, unknown
 from pyro_causalnf.mechanisms.levels import UnorderedLevels
 from pyro_causalnf.mechanisms.scalar import MonotoneDistribution, normal_log_density, normal_log_mass
 from pyro_causalnf.noise import to_noise
@@ -121,6 +121,8 @@ def exogenous_features(
     if not (nodes := [node for node in model.schema.columns if node not in targets]):
         raise ValueError("Every node is sensitive, so no feature is left. Add the other columns to the graph.")
     model.graph.check_intervention(targets)
+    if absent := model.schema.columns.keys() - model.schema.find(frame).keys():
+        raise KeyError(f"The table lacks {listing(sorted(absent))}. Every node is needed, the sensitive ones too.")
     # A mean depends on the parents, so that of a descendant gives the sensitive value away. Others' are harmless.
     drawn = set(model.graph.descendants(targets)) if discrete == "draw" else set()
     features: dict[Hashable, np.ndarray] = {}

@@ -109,6 +109,8 @@ def test_mistakes_and_unidentified_audits_are_refused(people, model):
         model.unfairness(classifier, table, "age")
     with pytest.raises(KeyError, match="'income'"):
         model.unfairness(classifier, table.drop(columns="income"), "sex")
+    with pytest.raises(KeyError, match="lacks 'sex'"):
+        ExogenousFeatures(model, "sex").fit(table).transform(table.drop(columns="sex"))
     with pytest.raises(TypeError, match="predict_proba"):
         model.unfairness(object(), table, "sex")
     confounded = ExogenousFeatures(cnf.CausalGraph(GRAPH, bidirected=[("sex", "income")]), "sex")
