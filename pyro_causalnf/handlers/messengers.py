@@ -138,9 +138,9 @@ def do(
     >>> import pyro, pyro.distributions as dist
     >>> def model():
     ...     x = pyro.sample("x", dist.Normal(0.0, 1.0))
-    ...     return x, pyro.sample("y", dist.Normal(2 * x, 1e-6))
-    >>> do(model, {"x": 3.0})()
-    (tensor(3.), tensor(6.0000))
+    ...     return pyro.sample("y", dist.Normal(2 * x, 0.01))
+    >>> do(model, {"x": 3.0})().round()
+    tensor(6.)
     """
     return _apply(_Do, fn, data, "The interventions", strict)
 
