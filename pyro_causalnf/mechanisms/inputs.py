@@ -49,7 +49,7 @@ class Inputs(nn.Module):
             *(torch.as_tensor(values[parent], dtype=centre.dtype, device=centre.device) for parent in self.parents)
         )
         blocks = [
-            _indicators(column.reshape(1, -1), count) if count else column.reshape(1, -1)
+            _indicators(column.flatten()[None], count) if count else column.flatten()[None]
             for column, count in zip(columns, self.num_levels, strict=True)
         ]
         stacked = torch.cat(blocks) if len(blocks) > 1 else blocks[0]

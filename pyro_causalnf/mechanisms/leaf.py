@@ -36,7 +36,7 @@ class Leaf(Mechanism):
 
     def parts(self) -> list[Part]:
         """List the parts by name, so that the order does not depend on when each was added."""
-        return [part for _, part in sorted(self.named_modules()) if isinstance(part, Part)]
+        return [part for _, part in sorted(self.named_modules(), key=lambda item: item[0]) if isinstance(part, Part)]
 
     def weights(self) -> Tensor:
         """Return a copy of all weights as one vector."""

@@ -17,13 +17,14 @@ from pyro_causalnf.mechanisms.inflated import Inflated
 from pyro_causalnf.mechanisms.inputs import Inputs
 from pyro_causalnf.mechanisms.numeric import Numeric
 from pyro_causalnf.mechanisms.regressor import Affine, Monomials, Regressor, Ridges
+from pyro_causalnf.mechanisms.reshaped import Reshaped
 from pyro_causalnf.mechanisms.spline import Spline
 from pyro_causalnf.mechanisms.stages import Link
 from pyro_causalnf.mechanisms.stepwise import Stepwise
 
 __all__ = ["from_record", "to_record"]
 
-_MECHANISMS = (Cumulative, Inflated, Numeric, Stepwise)
+_MECHANISMS = (Cumulative, Inflated, Numeric, Reshaped, Stepwise)
 _COMPONENTS = (Affine, Cutpoints, Domain, Inputs, Link, Monomials, Regressor, Ridges, Spline)
 _CLASSES: dict[str, type] = {cls.__name__: cls for cls in _MECHANISMS + _COMPONENTS}
 

@@ -21,7 +21,7 @@ __all__ = ["MonotoneDistribution", "ScalarDistribution", "normal_log_density", "
 class ScalarDistribution(StructuralDistribution):
     """One number per row, in the dtype and on the device of the tensor `like`."""
 
-    arg_constraints: ClassVar[dict[str, constraints.Constraint]] = {}
+    arg_constraints: ClassVar[dict[str, constraints.Constraint]] = {"like": constraints.dependent}
 
     def __init__(self, domain: Domain, batch_shape: torch.Size, like: Tensor) -> None:
         super().__init__(batch_shape, validate_args=False)

@@ -31,7 +31,7 @@ class Spline(Part):
         unit = torch.eye(len(knots)).to(knots)
         heights = _centred_sum((unit[:, 1:] + unit[:, :-1]) * knots.diff() / 2)
         coefficients = [_first_twice(heights), _first_twice(unit), pad(unit.diff() / knots.diff(), (1, 1))]
-        self.register_buffer("coefficients", torch.stack(coefficients), persistent=False)
+        self.register_buffer("coefficients", torch.cat(coefficients, 1), persistent=False)
         self.register_buffer("starts", _first_twice(knots), persistent=False)
         self.register_buffer("waves", _centred_sum(_cosines(weight.detach())), persistent=False)
 
@@ -64,7 +64,7 @@ class Spline(Part):
 
     def jacobians(self, inputs: Tensor) -> tuple[Tensor, ...]:
         piece = torch.bucketize(inputs, self.knots)
-        changes = ((self._slopes() * self.waves) @ self.coefficients).mT.contiguous()
+        changes = ((self._slopes() * self.waves) @ self.coefficients).T.contiguous().chunk(3)
         height, slope, bend = (change.index_select(0, piece) for change in changes)
         run = (inputs - self.starts[piece])[:, None]
         end_slope = torch.addcmul(slope, bend, run)
@@ -75,7 +75,7 @@ class Spline(Part):
         return (self.weight @ self.waves + self.level).exp()
 
     def _pieces(self) -> tuple[Tensor, Tensor, Tensor]:
-        heights, slopes, bends = (self._slopes() @ self.coefficients).unbind()
+        heights, slopes, bends = (self._slopes() @ self.coefficients).chunk(3)
         return heights + self.height, slopes, bends
 
 

@@ -54,7 +54,8 @@ class Link:
             inputs = self.upper - self._ramp(self.upper - free)
         else:
             return free
-        return inputs.clamp(math.nextafter(self.lower, math.inf), math.nextafter(self.upper, -math.inf))
+        bounds = inputs.new_tensor([self.lower, self.upper])
+        return inputs.clamp(*bounds.nextafter(bounds.flip(0)))
 
     def _ramp(self, distance: Tensor) -> Tensor:
         return softplus(distance, beta=1 / self.knee, threshold=36)

@@ -1,6 +1,7 @@
 """The mechanism of a node whose levels each depend on the parents in their own way."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from typing import cast
 
 import numpy as np
 import torch
@@ -22,13 +23,14 @@ class Stepwise(Mechanism):
     """
 
     ranks: Tensor
+    steps: Sequence[Cumulative]
     certain: Tensor
 
     def __init__(self, parents: Sequence[str], domain: Domain, ranks: Tensor, steps: Iterable[Cumulative]) -> None:
         super().__init__(parents, domain)
         self.register_buffer("ranks", ranks)
         self.register_buffer("certain", ranks.new_zeros(1, dtype=torch.float64), persistent=False)
-        self.steps = nn.ModuleList(steps)
+        self.steps = cast(Sequence[Cumulative], nn.ModuleList(steps))
 
     def forward(self, values: Mapping[str, Tensor]) -> Levels:
         batch_shape = torch.Size(np.broadcast_shapes(*(np.shape(values[parent]) for parent in self.parents)))

@@ -43,6 +43,7 @@ CASES = {
     "linear": (Domain(), lambda a, g: dist.Normal(1e3 + 2 * a - g, 0.5)),
     "varying spread": (Domain(), lambda a, g: dist.Normal(torch.sin(2 * a) + (g == 1), 0.3 * (0.5 * a).exp())),
     "heavy tails": (Domain(), lambda a, g: dist.StudentT(1.5, a, 1.0)),
+    "mild tails": (Domain(), lambda a, g: dist.StudentT(6.0, a + g, 1.0)),
     "two modes": (Domain(), lambda a, g: two_modes(a, torch.full_like(a, 0.3))),
     "varying skew": (Domain(), lambda a, g: two_modes(a, torch.sigmoid(a))),
     "noise inside": (
@@ -167,6 +168,15 @@ def test_weights_have_finite_gradients_for_svi(case):
     gradients = torch.cat([weight.grad for weight in mechanism.parameters() if weight.numel()])
     assert gradients.isfinite().all()
     assert gradients.abs().sum() > 0
+
+
+@every_case
+def test_no_rows_and_single_precision_work(case):
+    mechanism = fitted(case)
+    assert mechanism({"a": torch.zeros(0), "g": torch.zeros(0)}).sample().shape == (0,)
+    samples = copy.deepcopy(mechanism).float()({"a": torch.zeros(100), "g": 0}).sample()
+    assert samples.dtype == torch.float32
+    assert samples.isfinite().all()
 
 
 @pytest.mark.parametrize(("case", "value"), [("positive", -1), ("count", -1), ("count", 0.5), ("binary", 7)])

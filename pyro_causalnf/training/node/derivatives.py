@@ -82,7 +82,7 @@ def working_response(leaf: Leaf, rows: Rows) -> tuple[Tensor, Tensor]:
 
     def by_location(quantities: Callable[[], list[Tensor]]) -> Tensor:
         with _recording(leaf, len(rows)) as outputs:
-            return _slopes(quantities(), [o for o in outputs if o.part is leaf.location.terms[0]])[0]
+            return _slopes(quantities(), [o for o in outputs if o.part is leaf.location.affine])[0]
 
     score = by_location(lambda: [leaf(rows.parents).log_prob(rows.value)])[0]
     weight = by_location(lambda: curvature_factors(leaf, rows)).square().sum(0)

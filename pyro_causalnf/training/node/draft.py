@@ -9,8 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from pyro_causalnf.mechanisms.leaf import Leaf
+from pyro_causalnf.mechanisms.regressor import Regressor
 from pyro_causalnf.training.node.derivatives import working_response
 from pyro_causalnf.training.node.newton import maximise
+from pyro_causalnf.training.node.pruning import prune
 from pyro_causalnf.training.node.rows import Rows
 from pyro_causalnf.training.regression import Fit, Problem, Search, charged_freedom
 
@@ -74,6 +76,14 @@ class Draft(Generic[LeafT]):
     def relocated(self, known_variance: bool = True) -> Self:
         """Search for the location afresh."""
         return self.located(self.search.fit(self.location_problem(known_variance)))
+
+    def finished(self) -> LeafT:
+        """Return the leaf, pruned."""
+        for regressor in self.leaf.children():
+            if isinstance(regressor, Regressor):
+                inputs = self.inputs if regressor is self.leaf.location else self.leaf.inputs.confine(self.inputs)
+                prune(self.leaf, regressor, inputs, self.search.generator)
+        return self.leaf
 
     def or_better(self, rival: Self, margin: float = 0.0) -> Self:
         """Keep this draft unless the rival beats it by `margin` nats."""

@@ -9,10 +9,11 @@ import torch
 from pyro_causalnf.mechanisms import Domain, Mechanism
 from pyro_causalnf.mechanisms.inflated import Inflated
 from pyro_causalnf.mechanisms.leaf import Leaf
+from pyro_causalnf.mechanisms.reshaped import Reshaped
 from pyro_causalnf.mechanisms.stepwise import Stepwise
 from pyro_causalnf.training.node.levels import BINARY, fit_cumulative, fit_levels, step_rows
 from pyro_causalnf.training.node.newton import Batches, Reduce, maximise
-from pyro_causalnf.training.node.numeric import fit_numeric
+from pyro_causalnf.training.node.numeric import fit_numeric, noise_rows
 from pyro_causalnf.training.node.rows import Rows
 
 __all__ = ["fit_mechanism", "refit_mechanism"]
@@ -47,7 +48,7 @@ def refit_mechanism(mechanism: Mechanism, batches: Batches, reduce: Reduce | Non
     """
     if isinstance(mechanism, Leaf):
         compact = Rows.tallied if mechanism.domain.discrete else lambda rows: rows
-        is_trainable = mechanism.location.terms[0].weight.requires_grad
+        is_trainable = mechanism.location.affine.weight.requires_grad
         optimum = maximise(mechanism.requires_grad_(), _mapped(compact, batches), reduce, max_steps=15, tolerance=0.005)
         mechanism.requires_grad_(is_trainable)
         if optimum.log_density == -torch.inf:
@@ -55,6 +56,9 @@ def refit_mechanism(mechanism: Mechanism, batches: Batches, reduce: Reduce | Non
     elif isinstance(mechanism, Inflated):
         refit_mechanism(mechanism.gate, _mapped(partial(_gate_rows, mechanism.domain), batches), reduce)
         refit_mechanism(mechanism.rest, _mapped(partial(_rest_rows, mechanism.domain), batches), reduce)
+    elif isinstance(mechanism, Reshaped):
+        refit_mechanism(mechanism.base, batches, reduce)
+        refit_mechanism(mechanism.noise, _mapped(partial(noise_rows, mechanism.base), batches), reduce)
     elif isinstance(mechanism, Stepwise):
         for index, step in enumerate(mechanism.steps):
             select = partial(step_rows, mechanism.domain, mechanism.ranks, step=index)
@@ -73,7 +77,7 @@ def _fit(domain: Domain, parents: Mapping[str, Domain], rows: Rows, generator: t
     if domain.kind == "integer":
         lower, upper = domain.lower + (atom == domain.lower), domain.upper - (atom == domain.upper)
         rest_domain = replace(rest_domain, lower=lower, upper=upper)
-    gate = fit_cumulative(BINARY, parents, _gate_rows(domain, rows), generator).leaf
+    gate = fit_cumulative(BINARY, parents, _gate_rows(domain, rows), generator).finished()
     rest_rows = _rest_rows(domain, rows)
     rest = _fit(rest_domain, parents, rest_rows if len(rest_rows) else rows, generator)
     inflated = Inflated(domain, gate, rest)

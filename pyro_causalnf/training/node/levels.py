@@ -32,7 +32,7 @@ def fit_levels(domain: Domain, parents: Mapping[str, Domain], rows: Rows, genera
         stepwise, score = _fit_stepwise(domain, parents, rows, generator)
         if score > draft.score + 3:
             return stepwise
-    return draft.leaf
+    return draft.finished()
 
 
 def fit_cumulative(
@@ -79,10 +79,10 @@ def _fit_stepwise(
         if not len(reached):
             reached = Rows({}, rows.value.new_tensor(BINARY.levels))
         draft = fit_cumulative(BINARY, {name: parents[name] for name in reached.parents}, reached, generator)
-        steps.append(draft.leaf)
+        steps.append(draft.finished())
         score += draft.score
     stepwise = Stepwise(list(parents), domain, ranks, steps)
-    stepwise.history.append(("levels", float(rows.counts @ stepwise(rows.parents).log_prob(rows.value)) / rows.total))
+    stepwise.history.append(("levels", rows.mean_log_density(stepwise)))
     return stepwise, score
 
 

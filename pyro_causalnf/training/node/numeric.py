@@ -4,9 +4,11 @@ from collections.abc import Mapping
 
 import torch
 
-from pyro_causalnf.mechanisms import Domain
+from pyro_causalnf.mechanisms import Domain, Mechanism
 from pyro_causalnf.mechanisms.numeric import Numeric
 from pyro_causalnf.mechanisms.regressor import Regressor
+from pyro_causalnf.mechanisms.reshaped import Reshaped
+from pyro_causalnf.training.node.derivatives import working_response
 from pyro_causalnf.training.node.draft import Draft
 from pyro_causalnf.training.node.location import first_draft, links, optimism
 from pyro_causalnf.training.node.noise import leaning, scaled, shaped
@@ -14,28 +16,55 @@ from pyro_causalnf.training.node.residuals import Residuals
 from pyro_causalnf.training.node.rows import Rows, bulk_range
 from pyro_causalnf.training.regression import fit_line
 
-__all__ = ["fit_numeric"]
+__all__ = ["fit_numeric", "noise_rows"]
 
 # Rounding is ignored while fitting if no value holds more than this share of the rows.
 _NEGLIGIBLE_SHARE = 0.01
 # Beyond this, residuals show more of the fit than of the noise, and only a constant normal noise is safe.
 _MOST_FREEDOM_PER_ROW = 0.17
+# How many times the information of least squares a shape must give before it may move the location off the mean.
+_WORTHWHILE_EFFICIENCY = 1.6
 # A node with less noise than this is a function of its parents.
 _LOG_SCALE_OF_ROUNDING = -14.0
 
 
-def fit_numeric(domain: Domain, parents: Mapping[str, Domain], rows: Rows, generator: torch.Generator) -> Numeric:
+def fit_numeric(domain: Domain, parents: Mapping[str, Domain], rows: Rows, generator: torch.Generator) -> Mechanism:
     """Choose the stages of a `Numeric` mechanism and fit them."""
     blank = _blank(domain, parents, rows, generator)
     draft = first_draft(blank)
-    has_noise = draft.leaf.log_scale.terms[0].weight[0] > _LOG_SCALE_OF_ROUNDING
+    has_noise = draft.leaf.log_scale.affine.weight[0] > _LOG_SCALE_OF_ROUNDING
     if has_noise and draft.location_freedom < _MOST_FREEDOM_PER_ROW * rows.total:
         draft = _straightened(_with_noise(blank, draft))
         draft = draft if draft.leaf.shape is None else leaning(draft)
 
+    if domain.discrete or not _shape_hardly_helps(draft):
+        return _finished(draft, domain)
+    base = _finished(draft.changed("mean", shape=None), domain)
+    noise_draft = first_draft(_blank(Domain(), {}, noise_rows(base, rows), generator))
+    reshaped = Reshaped(base, shaped(noise_draft).finished())
+    reshaped.history = [*draft.leaf.history, ("mean", rows.mean_log_density(reshaped))]
+    return reshaped
+
+
+def noise_rows(base: Numeric, rows: Rows) -> Rows:
+    """Return the rows that the noise of a `Reshaped` mechanism is fitted on."""
+    return Rows({}, base(rows.parents).to_noise(rows.value).detach(), rows.weight)
+
+
+def _shape_hardly_helps(draft: Draft[Numeric]) -> bool:
+    """Whether the noise has a learnt shape, but one that pins the location down little better than least squares."""
     leaf = draft.leaf
+    if not leaf.parents or leaf.shape is None or any(s is not None for s in (leaf.warp, leaf.skew, leaf.lightness)):
+        return False
+    residuals, (step, curvature) = Residuals(draft), working_response(leaf, draft.rows)
+    score = step * curvature * residuals.log_scale.exp()
+    return bool(score.square().mean() * residuals.standardised.var() < _WORTHWHILE_EFFICIENCY)
+
+
+def _finished(draft: Draft[Numeric], domain: Domain) -> Numeric:
+    leaf = draft.finished()
     leaf.domain = domain
-    leaf.log_scale.terms[0].weight[0] += optimism(draft.location_freedom, rows)
+    leaf.log_scale.affine.weight[0] += optimism(draft.location_freedom, draft.rows)
     if not leaf.log_scale.is_constant:
         # In a corner that holds few rows the fitted scale may collapse, and abduction divides by it.
         low, high = bulk_range(Residuals(draft).log_scale)
@@ -55,8 +84,10 @@ def _blank(domain: Domain, parents: Mapping[str, Domain], rows: Rows, generator:
     ]
     if len(blanks) == 1:
         return blanks[0]
-    straight, logarithmic = (shaped(first_draft(blank, networks=False), max_steps=3) for blank in blanks)
-    return blanks[straight.or_richer(logarithmic) is logarithmic]
+    # A learnt shape can make either link fit, so a tie goes to the one under which the noise is more nearly normal.
+    drafts = sorted((first_draft(blank, networks=False) for blank in blanks), key=lambda draft: -draft.score)
+    link = Draft.or_richer(*(shaped(draft, max_steps=5) for draft in drafts)).leaf.link
+    return next(blank for blank in blanks if blank.leaf.link == link)
 
 
 def _with_noise(blank: Draft[Numeric], plain: Draft[Numeric]) -> Draft[Numeric]:

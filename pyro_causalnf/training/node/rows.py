@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from pyro_causalnf.mechanisms import Domain
+from pyro_causalnf.mechanisms import Domain, Mechanism
 from pyro_causalnf.mechanisms.inputs import Inputs
 from pyro_causalnf.training.regression import spread_rows
 
@@ -48,6 +48,9 @@ class Rows:
         value, slot = self.value.unique(return_inverse=True)
         return Rows({}, value, torch.zeros_like(value).index_add_(0, slot, self.counts))
 
+    def mean_log_density(self, mechanism: Mechanism) -> float:
+        return float(self.counts @ mechanism(self.parents).log_prob(self.value)) / self.total
+
     def codes(self, domain: Domain) -> Tensor:
         """Return each value's position among the domain's levels."""
         return torch.bucketize(self.value.contiguous(), self.value.new_tensor(domain.levels))
@@ -61,7 +64,7 @@ class Rows:
     def inputs(self, domains: Mapping[str, Domain]) -> Inputs:
         """Choose how to standardise the parents."""
         num_levels = [len(domain.levels) if domain.kind == "categorical" else 0 for domain in domains.values()]
-        entries = []
+        entries: list[tuple[float, ...]] = []
         for name, count in zip(domains, num_levels, strict=True):
             column = self.parents[name]
             if count:

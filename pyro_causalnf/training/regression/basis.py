@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from pyro_causalnf.mechanisms.regressor import Affine, Monomials, Ridges, Term
+from pyro_causalnf.mechanisms.regressor import Affine, Term, subsets
 from pyro_causalnf.training.regression.evidence import Groups, Ridge, tune_ridge
 from pyro_causalnf.training.regression.features import Candidates, curves, monomials
 from pyro_causalnf.training.regression.problem import Fit, Problem
@@ -13,8 +13,6 @@ from pyro_causalnf.training.regression.problem import Fit, Problem
 __all__ = ["fit_curves", "fit_line"]
 
 _ROWS_PER_BLOCK = 4096
-# The prior precision of a slope that was switched off.
-_OFF = 1e12
 
 
 def fit_line(problem: Problem, sparse: bool = False) -> Fit:
@@ -85,17 +83,5 @@ class _Basis:
         return tune_ridge(self.problem, self.gram, groups, offered)
 
     def fit(self, ridge: Ridge) -> Fit:
-        weights = ridge.weight.new_zeros(sum(self.sizes)).index_copy(0, ridge.kept, ridge.weight)
-        precisions = torch.full_like(weights, _OFF).index_copy(0, ridge.kept, ridge.precision)
-        terms: list[Term] = []
-        for term, weight, precision in zip(
-            self.terms, weights.split(self.sizes), precisions.split(self.sizes), strict=True
-        ):
-            on = precision != _OFF
-            if isinstance(term, Affine):
-                terms.append(Affine(weight, precision))
-            elif isinstance(term, Monomials) and on.any():
-                terms.append(Monomials(weight[on], precision[on], term.factors[:, on], term.low, term.high))
-            elif isinstance(term, Ridges) and on.any():
-                terms.append(Ridges(weight[on], precision[on], term.directions[on], term.offsets[on]))
+        terms = subsets(self.terms, ridge.kept, ridge.weight, ridge.precision)
         return Fit.of(terms, self.problem.inputs, ridge.freedom)
