@@ -21,6 +21,7 @@ __all__ = ["MonotoneDistribution", "ScalarDistribution", "normal_log_density", "
 class ScalarDistribution(StructuralDistribution):
     """One number per row, in the dtype and on the device of the tensor `like`."""
 
+    # ChiRho finds a site's device among the tensors that are named here.
     arg_constraints: ClassVar[dict[str, constraints.Constraint]] = {"like": constraints.dependent}
 
     def __init__(self, domain: Domain, batch_shape: torch.Size, like: Tensor) -> None:

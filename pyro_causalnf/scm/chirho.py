@@ -27,9 +27,6 @@ class ChiRhoAdapter(Messenger):
         law, *values = msg["args"]
         if isinstance(law, ScalarDistribution):
             values = [_cast(value, law.like) if not callable(value) else value for value in values]
-            # ChiRho finds a site's device among the tensors that are named here.
-            law = law.expand(law.batch_shape)
-            law.arg_constraints = {"like": constraints.dependent}  # type: ignore[misc]
         if isinstance(law, Continuous):
             # ChiRho carries noise from the factual world to the others only for a TransformedDistribution.
             law = TransformedDistribution(Normal(law.like.new_zeros(()), 1.0), [_Equation(law)], validate_args=False)
