@@ -5,6 +5,7 @@ import torch
 from pyro import poutine
 from scipy import stats
 
+import pyro_causalnf as cnf
 from pyro_causalnf.paper_scms import PAPER_SCMS
 
 ROWS = 400
@@ -138,3 +139,17 @@ def test_graph_holds_exactly_the_dependencies(name):
     scm = PAPER_SCMS[name]
     assert set(scm.graph.edges) == edges
     assert set(scm.targets) < set(scm.nodes)
+
+
+@pytest.mark.parametrize("name", EQUATIONS)
+def test_handlers_give_the_counterfactuals_of_the_equations(name):
+    scm, noise = PAPER_SCMS[name], draw_noise(name)
+    do = {scm.targets[0]: 0.3}
+
+    def model():
+        with pyro.plate("rows", ROWS):
+            return scm()
+
+    answer = cnf.counterfactual(model, named(solve(name, noise)), do)()
+    for node, expected in named(solve(name, noise, do)).items():
+        np.testing.assert_allclose(answer[node], expected, atol=1e-9)
