@@ -52,6 +52,7 @@ setup(
         "scipy>=1.11",
         "torch>=2.6,<3",
         "tqdm>=4.66",
+        "xarray>=2024.10",
     ],
     extras_require={
         "tutorials": TUTORIALS,

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from pyro_causalnf.diagnostics import checks
-from pyro_causalnf.estimators import backdoor, fairness
+from pyro_causalnf.diagnostics import checks, export
+from pyro_causalnf.estimators import backdoor, effects, fairness
 from pyro_causalnf.graph import GraphLike, as_graph
 from pyro_causalnf.handlers.interventions import named
 from pyro_causalnf.tables import Table, TableModel, queries, storage
@@ -34,6 +34,13 @@ class FlowSCM(TableModel):
     marginal_log_prob = backdoor.marginal_log_prob
     abduct = queries.abduct
     save = storage.save
+    effect = effects.effect
+    dose_response = effects.dose_response
+    mediation = effects.mediation
+    attribution = effects.attribution
+    sensitivity = effects.sensitivity
+    placebo = effects.placebo
+    to_arviz = export.to_arviz
     check = checks.check
     unfairness = fairness.unfairness
 

@@ -1,0 +1,109 @@
+"""A fitted model's draws, for ArviZ."""
+
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pyro_causalnf.inference_data import inference_data
+from pyro_causalnf.mechanisms import draw_mechanism
+from pyro_causalnf.mechanisms.leaf import Leaf
+from pyro_causalnf.seeding import seeded
+from pyro_causalnf.tables import Do, Table, TableModel
+from pyro_causalnf.tables.columns import LabelledColumn
+from pyro_causalnf.tables.frames import to_pandas
+from pyro_causalnf.tables.interventions import keeping_noise
+from pyro_causalnf.tables.rowwise import whole_number
+from pyro_causalnf.training.dataset import Dataset
+from pyro_causalnf.training.gaps import complete
+
+__all__ = ["to_arviz"]
+
+MAX_CELLS = 50_000_000
+
+
+def to_arviz(
+    model: TableModel,
+    data: Table,
+    do: Do | None = None,
+    *,
+    outcomes: Iterable[Hashable] | None = None,
+    draws: int = 200,
+    seed: int | None = 0,
+) -> Any:
+    """Export draws for a table's rows to ArviZ. Each draw takes new weights from their Laplace posterior.
+
+    | Group | Holds, for each node |
+    |---|---|
+    | `observed_data` | The table's values. Labels are given as codes, listed in the attribute `labels`. |
+    | `posterior` | The weights of its mechanism. |
+    | `posterior_predictive` | A new value, given the row's own values of its parents. |
+    | `log_likelihood` | The log-probability of the row's value given its parents; 0 where a cell of these is missing. |
+    | `observational` | New rows from the whole model. |
+    | `interventional` | With `do`: new rows under the intervention. |
+    | `counterfactual` | With `do`: what the table's rows would have been. |
+
+    Args:
+        data: The rows, which label the dimension `row`.
+        do: An intervention, as for `sample`.
+        outcomes: Export only these nodes.
+        draws: How many. They are independent, and form a single chain.
+        seed: Makes the draws repeatable.
+
+    Returns:
+        An `InferenceData` under ArviZ 0.23, and a `DataTree` under ArviZ 1.
+    """
+    frame, draws, nodes = to_pandas(data), whole_number(draws, "draws", least=1), _wanted(model, outcomes)
+    if reserved := {"chain", "draw", "row"}.intersection(nodes):
+        raise ValueError(f"ArviZ needs the name {reserved.pop()!r} for a dimension. Leave that node out of outcomes.")
+    if not 0 < (cells := draws * len(frame) * len(nodes)) <= MAX_CELLS:
+        raise ValueError(
+            f"Draws times rows times nodes is {cells:,}, and must be from 1 to {MAX_CELLS:,}. "
+            "Change the rows, draws= or outcomes=."
+        )
+    with torch.no_grad(), seeded(seed, model.device):
+        settings = keeping_noise(model.schema, model.encode_do(do, frame))
+        model.graph.check_intervention(settings, nodes)
+        observed = Dataset(model.encode(frame))
+        filled = complete(model, observed).values
+        model.warn_if_unsupported(model.propagate(filled, settings), settings, filled)
+        samples = [_one_draw(draw_mechanism(model), observed, settings, nodes) for _ in range(draws)]
+    groups = {
+        group: {name: torch.stack([sample[group][name] for sample in samples]).cpu().numpy() for name in variables}
+        for group, variables in samples[0].items()
+    }
+    groups["observed_data"] = {node: observed.values[node].cpu().numpy() for node in nodes}
+    dims = {node: ["row"] for node in nodes} | {name: [f"{name}_index"] for name in groups["posterior"]}
+    is_plain = frame.index.nlevels == 1 and frame.index.is_unique
+    result = inference_data(groups, dims, {"row": frame.index.to_numpy() if is_plain else np.arange(len(frame))})
+    for node in nodes:
+        if isinstance(column := model.schema.columns[node], LabelledColumn):
+            result["observed_data"][node].attrs["labels"] = list(map(str, column.labels))
+    return result
+
+
+def _wanted(model: TableModel, outcomes: Iterable[Hashable] | None) -> list[str]:
+    labels = model.nodes if outcomes is None else [outcomes] if isinstance(outcomes, str) else outcomes
+    return list(map(model.schema.node, labels))
+
+
+def _one_draw(
+    model: TableModel, observed: Dataset, do: Mapping[str, Any], nodes: list[str]
+) -> dict[str, dict[str, Tensor]]:
+    values, count = complete(model, observed).values, len(observed)
+    groups: dict[str, dict[str, Tensor]] = {"posterior": {}, "posterior_predictive": {}, "log_likelihood": {}}
+    for node in nodes:
+        mechanism = model.mechanism(node)
+        law = mechanism(values).expand((count,))
+        hidden = torch.stack([observed.values[name] for name in (node, *mechanism.parents)]).isnan().any(0)
+        groups["posterior_predictive"][node] = law.sample()
+        groups["log_likelihood"][node] = law.log_prob(values[node]).masked_fill(hidden, 0)
+        if weights := [leaf.weights() for leaf in mechanism.modules() if isinstance(leaf, Leaf)]:
+            groups["posterior"][f"{node}_weights"] = torch.cat(weights)
+    groups["observational"] = model.simulate(count, outputs=nodes)
+    if do:
+        groups["interventional"] = model.simulate(count, do, outputs=nodes)
+        groups["counterfactual"] = model.propagate(values, do, outputs=nodes)
+    return groups

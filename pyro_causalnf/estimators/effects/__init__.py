@@ -1,0 +1,20 @@
+"""Causal effects with intervals, their parts, and tests of how far to trust them."""
+
+from pyro_causalnf.estimators.effects.attribution import attribution
+from pyro_causalnf.estimators.effects.mediation import mediation
+from pyro_causalnf.estimators.effects.placebo import Placebo, placebo
+from pyro_causalnf.estimators.effects.result import Effect
+from pyro_causalnf.estimators.effects.sensitivity import Sensitivity, sensitivity
+from pyro_causalnf.estimators.effects.total import dose_response, effect
+
+__all__ = [
+    "Effect",
+    "Placebo",
+    "Sensitivity",
+    "attribution",
+    "dose_response",
+    "effect",
+    "mediation",
+    "placebo",
+    "sensitivity",
+]

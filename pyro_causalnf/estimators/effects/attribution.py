@@ -1,0 +1,99 @@
+"""Probabilities of causation: was the treatment necessary for an event, and would it be sufficient?"""
+
+from collections.abc import Hashable
+from typing import Any
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from pyro_causalnf.estimators.effects.outcome import Outcome, levels_of
+from pyro_causalnf.estimators.effects.population import Population
+from pyro_causalnf.estimators.effects.question import Question
+from pyro_causalnf.estimators.effects.report import Report, comparison
+from pyro_causalnf.estimators.effects.result import Effect, checked_level
+from pyro_causalnf.estimators.effects.worlds import Worlds
+from pyro_causalnf.seeding import seeded
+from pyro_causalnf.tables import Do, Table, TableModel
+
+__all__ = ["attribution"]
+
+_NAMES = pd.Index(["necessity", "sufficiency", "necessity and sufficiency"], name="probability")
+
+
+def attribution(
+    model: TableModel,
+    data: Table,
+    outcome: Hashable,
+    do: Do,
+    versus: Do,
+    *,
+    event: Any = None,
+    among: Any = None,
+    by: Any = None,
+    weights: Any = None,
+    level: float = 0.95,
+    seed: int | None = 0,
+) -> Effect:
+    """Estimate the probabilities that a treatment is a necessary cause of an event, a sufficient one, or both.
+
+    - Necessity: among rows that had `do` and the event, the chance of no event under `versus`.
+    - Sufficiency: among rows that had `versus` and no event, the chance of the event under `do`.
+    - Both: among all rows, the chance of the event under `do` and none under `versus`.
+
+    No data identify these. They rest on rows keeping their noise, which makes them as small as they can be for a
+    binary outcome without mediators. The intervals do not cover that assumption.
+
+    Args:
+        do: The treatment, at values that some rows have.
+        versus: Its absence, likewise.
+        event: The level of the outcome to explain. For a binary outcome the default is the second level.
+
+    The other arguments are those of `effect`.
+    """
+    column, level = model.schema.columns[model.schema.node(outcome)], checked_level(level)
+    if event is None and column.kind != "binary":
+        raise ValueError(
+            f"{outcome!r} is {column.kind}. Name the level to explain with event=, or fit a binary column."
+        )
+    measure = Outcome.read(model, outcome, levels_of(column)[1] if event is None else event)
+    with torch.no_grad(), seeded(seed, model.device):
+        population = Population.read(model, data, among, by, weights)
+        question = Question.read(model, data, outcome, [do, versus], population)
+        fixed = [{node for node, given in do.items() if isinstance(given, Tensor)} for do in question.scenarios]
+        if fixed != [set(question.scenarios[0])] * 2 or question.route.is_sequential:
+            raise ValueError(
+                "do and versus must give plain values to the same nodes, none of which follows a mediator."
+            )
+
+        def reading(worlds: Worlds) -> Tensor:
+            treated, control = (
+                measure(worlds.value(worlds.route.outcome, worlds.causes(do)).expand(worlds.shape))[0]
+                for do in worlds.scenarios
+            )
+            had, lacked = (_has(worlds, do) for do in worlds.scenarios)
+            caused = (treated * (1 - control)).mean(0)
+            cases = [had * treated.mean(0), lacked * (1 - control.mean(0)), torch.ones_like(caused)]
+            return torch.stack([had * caused, lacked * caused, caused, *cases])
+
+        averages = question.from_model(reading, is_rough=True)
+    (caused, cases), (caused_moves, cases_moves) = averages.mean.chunk(2), averages.deviations().chunk(2, 1)
+    if (cases == 0).any():
+        raise ValueError(
+            f"Attribution needs rows that had each of {comparison(do, versus)}, in every group. "
+            "For other rows or a continuous treatment, use counterfactual()."
+        )
+    share = caused / cases
+    return Report(question, False, averages.freedom, level).effect(
+        f"Probabilities of causation for {measure.name}, {comparison(do, versus)}",
+        share,
+        (caused_moves - share * cases_moves) / cases,
+        [_NAMES],
+        bounds=(0.0, 1.0),
+    )
+
+
+def _has(worlds: Worlds, do: Do) -> Tensor:
+    """Mark the rows that took a scenario's values of their own accord."""
+    matches = [worlds.data.values[node] == value for node, value in do.items()]
+    return torch.stack([torch.ones_like(worlds.data.values[worlds.route.outcome], dtype=torch.bool), *matches]).all(0)

@@ -1,0 +1,64 @@
+"""The number to average for an outcome of any kind."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from torch import Tensor
+
+from pyro_causalnf.tables import TableModel
+from pyro_causalnf.tables.columns import Column, DequantizedColumn, LabelledColumn
+
+__all__ = ["Outcome", "levels_of"]
+
+
+def levels_of(column: Column) -> list[Any]:
+    """List a column's levels as the table writes them."""
+    return column.readable(np.array(column.domain.levels)).tolist()
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A `Measure`: the outcome itself, or whether it is at the encoded level `event`.
+
+    Attributes:
+        name: The mean, as a print-out names it.
+        bounds: Where the mean must lie.
+    """
+
+    name: str
+    bounds: tuple[float, float]
+    event: float | None = None
+
+    @classmethod
+    def read(cls, model: TableModel, label: Hashable, event: Any = None) -> "Outcome":
+        """Read the arguments `outcome` and `event` of `effect`."""
+        column = model.schema.columns[model.schema.node(label)]
+        domain, levels = column.domain, column.domain.levels
+        if isinstance(column, DequantizedColumn):
+            raise ValueError(f"Effects need the exact likelihood of {label!r}. Fit again with dequantize=False.")
+        if event is not None:
+            if not domain.discrete:
+                raise ValueError(f"{label!r} is continuous, so event={event!r} has no probability. Leave event out.")
+            return cls(f"P({label} = {event!r})", (0.0, 1.0), float(column.encode(pd.Series([event]))[0]))
+        if isinstance(column, LabelledColumn) and len(levels) == 2:
+            return cls.read(model, label, column.labels[1])
+        if isinstance(column, LabelledColumn) or domain.kind == "categorical":
+            raise ValueError(
+                f"{label!r} has levels ({column.describe()}) and no mean. Name one with event= for its probability."
+            )
+        return cls(f"mean of {label}", (levels[0], levels[-1]) if levels else (domain.lower, domain.upper))
+
+    @property
+    def is_probability(self) -> bool:
+        return self.bounds[0] >= 0 and self.bounds[1] <= 1
+
+    @property
+    def difference_bounds(self) -> tuple[float, float]:
+        width = self.bounds[1] - self.bounds[0]
+        return -width, width
+
+    def __call__(self, value: Tensor) -> Tensor:
+        return (value if self.event is None else (value == self.event).double())[None]

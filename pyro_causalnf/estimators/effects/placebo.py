@@ -1,0 +1,112 @@
+"""Check the estimator on treatments that are confounded like the real one, and have no effect."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import pandas as pd
+import torch
+from scipy import stats
+
+from pyro_causalnf.estimators.effects.outcome import Outcome
+from pyro_causalnf.estimators.effects.population import Population
+from pyro_causalnf.estimators.effects.question import Question
+from pyro_causalnf.estimators.effects.report import Report
+from pyro_causalnf.estimators.effects.result import Effect, checked_level
+from pyro_causalnf.seeding import seeded
+from pyro_causalnf.tables import Do, Table, TableModel
+from pyro_causalnf.tables.rowwise import whole_number
+from pyro_causalnf.training.node import fit_mechanism
+
+__all__ = ["Placebo", "placebo"]
+
+_FALSE_ALARM_RATE = 0.05
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Placebo:
+    """The effects found for placebo treatments, whose true effect is zero.
+
+    Attributes:
+        effects: A row per placebo, with its estimate and interval.
+        level: The intervals' coverage.
+    """
+
+    effects: pd.DataFrame
+    level: float
+
+    @property
+    def misses(self) -> int:
+        """How many intervals exclude zero."""
+        return int(((self.effects["low"] > 0) | (self.effects["high"] < 0)).sum())
+
+    @property
+    def p_value(self) -> float:
+        """The chance of at least that many misses, if the intervals are right."""
+        return float(stats.binom.sf(self.misses - 1, len(self.effects), 1 - self.level))
+
+    @property
+    def passed(self) -> bool:
+        return self.p_value >= _FALSE_ALARM_RATE
+
+    def __repr__(self) -> str:
+        return (
+            f"Placebo test {'passed' if self.passed else 'FAILED'}: {self.misses} of {len(self.effects)} "
+            f"{100 * self.level:g}% intervals exclude zero (p = {self.p_value:.2g}). "
+            f"The mean placebo effect is {self.effects['estimate'].mean():.3g}."
+        )
+
+
+def placebo(
+    model: TableModel,
+    data: Table,
+    outcome: Hashable,
+    do: Do,
+    versus: Do | None = None,
+    *,
+    repeats: int = 10,
+    event: Any = None,
+    weights: Any = None,
+    level: float = 0.95,
+    seed: int | None = 0,
+) -> Placebo:
+    """Replace the treatment by placebos, fit again, and see whether an effect is found where there is none.
+
+    A placebo is drawn from the treatment's own mechanism, so it depends on the confounders as the treatment does.
+    A failure shows that the adjustment leaves some of that behind. A pass says nothing about hidden confounders.
+
+    Args:
+        data: The fitted table.
+        repeats: How many placebos to try. Each costs a fit of the nodes that respond to the treatment.
+
+    The other arguments are those of `effect`.
+    """
+    measure, level = Outcome.read(model, outcome, event), checked_level(level)
+    with torch.no_grad(), seeded(seed, model.device):
+        population = Population.read(model, data, weights=weights)
+        question = Question.read(model, data, outcome, [do, versus], population)
+        question = replace(question, abduct=False)
+        question.is_robust("robust")
+        effects = [_effect(_with_placebo(question), measure, level) for _ in range(whole_number(repeats, "repeats", 1))]
+    table = pd.concat([effect.to_frame() for effect in effects], ignore_index=True)
+    return Placebo(table.rename_axis("placebo"), level)
+
+
+def _with_placebo(question: Question) -> Question:
+    model, data = question.model, question.filled.data
+    values = dict(data.values)
+    for node in question.route.treatments:
+        values[node] = model.mechanism(node)(values).expand((len(data),)).sample().double()
+    data = replace(data, values=values)
+    for node in question.route.responding:
+        old = model.mechanism(node)
+        domains = {parent: model.mechanism(parent).domain for parent in old.parents}
+        new = fit_mechanism(old.domain, domains, data.rows(node, old.parents), int(torch.randint(2**31, ())))
+        model = model.replace(node, new)
+    return replace(question, model=model, population=replace(question.population, data=data))
+
+
+def _effect(question: Question, measure: Outcome, level: float) -> Effect:
+    averages = question.means(measure, robust=True)
+    mean, moves = averages.mean, averages.deviations()
+    return Report(question, True, averages.freedom, level).effect("", mean[0] - mean[1], moves[:, 0] - moves[:, 1])

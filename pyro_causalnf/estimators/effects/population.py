@@ -1,0 +1,149 @@
+"""The rows that an effect is averaged over."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+from torch.nn.functional import one_hot
+
+from pyro_causalnf.errors import unknown, warn
+from pyro_causalnf.tables import Table, TableModel
+from pyro_causalnf.tables.frames import to_pandas
+from pyro_causalnf.tables.rowwise import per_row
+from pyro_causalnf.tables.study import is_label
+from pyro_causalnf.training.dataset import Dataset
+
+__all__ = ["Population"]
+
+MAX_GROUPS = 200
+
+
+@dataclass(frozen=True)
+class Population:
+    """A table's rows, sorted into the groups to average over.
+
+    Attributes:
+        data: All rows, also those outside every group, which still inform the correction.
+        group: Each row's group, or -1.
+        labels: The groups' names, or None for one unnamed group.
+        is_fitted: Whether these are the rows that the model was fitted to.
+        is_documented: Whether the rows come with the weights and the record of experiments that the fit had.
+    """
+
+    data: Dataset
+    group: Tensor
+    labels: pd.Index | None
+    is_fitted: bool
+    is_documented: bool
+
+    @classmethod
+    def read(
+        cls, model: TableModel, table: Table, among: Any = None, by: Any = None, weights: Any = None
+    ) -> "Population":
+        """Read the arguments of `effect` of the same names."""
+        frame = to_pandas(table)
+        if not len(frame):
+            raise ValueError("The table is empty: it has no rows to average over.")
+        data = model.dataset(frame, weights)
+        counted = np.ones(len(frame), dtype=bool) if data.weight is None else (data.weight > 0).cpu().numpy()
+        chosen = counted if among is None else counted & _mask(frame, among)
+        if not chosen.any():
+            raise ValueError("No rows are left to average over: among is False or the weight is 0 in all of them.")
+        group, labels = (chosen - 1, None) if by is None else _groups(frame, by, chosen)
+        is_fitted = len(frame) == model.setup.rows and _has_fitted_columns(model, data[torch.from_numpy(counted)])
+        if lacks_weights := model.setup.weights is not None and data.weight is None:
+            warn("The model was fitted with weights, but these rows count equally. Pass weights= to weight them.")
+        is_documented = not lacks_weights and (model.setup.intervened is None or bool(data.excluded))
+        return cls(data, torch.from_numpy(group).to(data.device), labels, is_fitted, is_documented)
+
+    def __len__(self) -> int:
+        return len(self.group)
+
+    def __getitem__(self, rows: slice | Tensor) -> "Population":
+        return replace(self, data=self.data[rows], group=self.group[rows])
+
+    @property
+    def num_groups(self) -> int:
+        return 1 if self.labels is None else len(self.labels)
+
+    @property
+    def weight(self) -> Tensor:
+        return torch.ones_like(self.group, dtype=torch.float64) if self.data.weight is None else self.data.weight
+
+    @property
+    def copies(self) -> Tensor:
+        """How many independent rows each row stands for: its weight in a frequency table, and otherwise 1."""
+        # Sampling weights are scaled so that these two sums agree.
+        is_tally = self.weight.square().sum() > 1.0001 * self.weight.sum()
+        return self.weight.clamp(min=1) if is_tally else torch.ones_like(self.weight)
+
+    def chosen(self, most: int | None = None) -> Tensor:
+        """Return the positions of the rows that are in a group, thinned evenly to at most `most`."""
+        rows = (self.group >= 0).nonzero()[:, 0]
+        return rows if most is None else rows[:: math.ceil(len(rows) / most)]
+
+    def varies(self, node: str) -> Tensor:
+        """Whether each group has rows at several values of a node."""
+        value, blank = self.data.values[node], self.weight.new_zeros(self.num_groups + 1)
+        low, high = (
+            blank.scatter_reduce(0, self.group + 1, value, end, include_self=False) for end in ("amin", "amax")
+        )
+        return (low < high)[1:]
+
+    def whole(self) -> "Population":
+        """Return all rows as one group."""
+        return replace(self, group=torch.zeros_like(self.group), labels=None)
+
+    def members(self) -> Tensor:
+        """Return a (groups, rows) matrix of ones and zeros."""
+        return one_hot(self.group + 1, self.num_groups + 1).T[1:].double()
+
+    def totals(self) -> Tensor:
+        """Return each group's weight."""
+        return (self.group + 1).bincount(self.weight, self.num_groups + 1)[1:]
+
+
+def _column(frame: pd.DataFrame, given: Any, what: str) -> pd.Series:
+    if is_label(given) and given not in frame.columns:
+        raise KeyError(f"In {what}: {unknown('column', given, frame.columns)}")
+    return per_row(frame[given] if is_label(given) else given, frame.index, what)
+
+
+def _mask(frame: pd.DataFrame, among: Any) -> np.ndarray:
+    entries = _column(frame, among(frame) if callable(among) else among, "among")
+    if not (valid := entries.isin([True, False])).all():
+        raise ValueError(f"among must be True or False in every row, but it holds {entries[~valid].tolist()[0]!r}.")
+    return entries.to_numpy(dtype=bool)
+
+
+def _groups(frame: pd.DataFrame, by: Any, chosen: np.ndarray) -> tuple[np.ndarray, pd.Index]:
+    is_several = isinstance(by, list) and 0 < len(by) != len(frame)
+    columns = [_column(frame, given, "by")[chosen].reset_index(drop=True) for given in (by if is_several else [by])]
+    keys = [column.rename("group") if column.name is None else column for column in columns]
+    grouped = keys[0].groupby(keys, observed=True, dropna=False)
+    if grouped.ngroups > MAX_GROUPS:
+        raise ValueError(
+            f"by makes {grouped.ngroups} groups, and the limit is {MAX_GROUPS}. Use pd.qcut, or per_row=True."
+        )
+    group = np.full(len(frame), -1)
+    group[chosen] = grouped.ngroup()
+    return group, grouped.size().index
+
+
+def _has_fitted_columns(model: TableModel, data: Dataset) -> bool:
+    """Compare each column's range and shares with the fitted ones, which an edited or other table fails."""
+    for node, column in model.schema.columns.items():
+        seen = data.values[node][~data.values[node].isnan()]
+        if not len(seen):
+            return False
+        if column.shares:
+            found, fitted = [(seen == level).double().mean().item() for level in column.domain.levels], column.shares
+        else:
+            found, fitted = [seen.min().item(), seen.max().item()], column.span
+        if not np.allclose(found, fitted, rtol=1e-5, atol=0) and "dequantized" not in column.kind:
+            return False
+    return True

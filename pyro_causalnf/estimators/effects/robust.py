@@ -1,0 +1,140 @@
+"""Doubly robust averages: the model's, corrected by a weighted mean of its residuals.
+
+The weights make the rows as observed resemble the rows in each scenario, in the features of a `Sieve` and in every
+direction in which the model itself is uncertain. They are those of a ridge regression of the residuals on the
+features, so they stay bounded where inverse propensities explode. What they leave unbalanced widens the interval.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from pyro_causalnf.estimators.effects.averages import CHUNK_ROWS, Averages, Draws, add_up
+from pyro_causalnf.estimators.effects.population import Population
+from pyro_causalnf.estimators.effects.route import Scenario
+from pyro_causalnf.estimators.effects.sieve import Sieve
+from pyro_causalnf.estimators.effects.worlds import Measure, Simulation, in_each_scenario
+from pyro_causalnf.seeding import seeded
+from pyro_causalnf.tables.interventions import at_rows
+from pyro_causalnf.training.dataset import chunks
+from pyro_causalnf.training.regression.evidence import cholesky
+
+__all__ = ["Evidence", "robust_averages"]
+
+# The model may move by this many posterior standard deviations along its own directions, which undoes its shrinkage.
+_SLACK = 3.0
+_CACHED_CHUNKS = 32
+
+
+@dataclass(frozen=True)
+class _Chunk:
+    """Some rows' part in the estimate. Features are the sieve's, then the model's change along each direction.
+
+    Attributes:
+        shares: Each row's share of each group, as a (groups, rows) matrix.
+        copies: How many independent rows each stands for.
+        weight: Each row's weight, or 0 where it says nothing about the outcome.
+        predicted: The model's (scenarios, measures, rows) predictions.
+        residual: The (measures, rows) residuals as observed.
+        features: The (features, rows) matrix as observed.
+        wanted: These rows' part in the (features, scenarios, groups) means that the weights should reproduce.
+    """
+
+    shares: Tensor
+    copies: Tensor
+    weight: Tensor
+    predicted: Tensor
+    residual: Tensor
+    features: Tensor
+    wanted: Tensor
+
+    def sums(self) -> tuple[Tensor, ...]:
+        features, residual = self.features * self.weight, self.residual * self.weight
+        products = features @ self.features.T, features @ self.residual.T, residual @ self.residual.T
+        return *products, self.weight.sum(), self.wanted, self.predicted @ self.shares.T
+
+
+class Evidence:
+    """A table without gaps, evaluated in chunks. It gives the same chunks each time, so few need be kept.
+
+    The first of the measures must be the outcome itself, or the number whose mean matters most.
+    """
+
+    def __init__(
+        self,
+        simulation: Simulation,
+        sieve: Sieve,
+        population: Population,
+        scenarios: Sequence[Scenario],
+        measure: Measure,
+        draws: Draws,
+    ) -> None:
+        self.simulation, self.sieve, self.population = simulation, sieve, population
+        self.scenarios, self.measure, self.draws = scenarios, measure, draws
+        self._totals, self._copies = population.totals(), population.copies
+        self._seed = int(torch.randint(2**31, ()))
+        self._cached = lru_cache(_CACHED_CHUNKS)(self._chunk)
+
+    def __iter__(self) -> Iterator[_Chunk]:
+        return (self._cached(rows.start, rows.stop) for rows in chunks(len(self.population), CHUNK_ROWS))
+
+    def _chunk(self, start: int, stop: int) -> _Chunk:
+        rows, route = slice(start, stop), self.simulation.route
+        part, scenarios = self.population[rows], [{}, *(at_rows(do, rows) for do in self.scenarios)]
+        shares = part.members() * part.weight / self._totals[:, None]
+        main, modifiers = self.sieve.background(part)
+        with seeded(self._seed + start, part.data.device):
+            worlds = self.simulation.worlds(part.data, scenarios, self.draws.estimate)
+            predicted = in_each_scenario(self.measure)(worlds).unflatten(0, (len(scenarios), -1))
+            treated = (self.sieve.foreground(modifiers, {**part.data.values, **do}) for do in worlds.scenarios)
+            features = [main, next(treated)]
+            wanted = [torch.stack([torch.cat([main, block]) @ shares.T for block in treated], 1)]
+            coarse = self.simulation.worlds(part.data, scenarios, self.draws.derivative)
+            for change in self.simulation.changes(coarse, in_each_scenario(lambda value: self.measure(value)[:1])):
+                features.append(change[:1].clone())
+                wanted.append((change[1:] @ shares.T)[None])
+        weight = part.weight
+        for node in part.data.excluded.keys() & route.responding:
+            weight = weight * ~part.data.excluded[node]
+        residual = self.measure(part.data.values[route.outcome]) - predicted[0]
+        return _Chunk(
+            shares, self._copies[rows], weight, predicted[1:], residual, torch.cat(features), torch.cat(wanted)
+        )
+
+
+def robust_averages(evidence: Evidence) -> Averages:
+    """Estimate each scenario's measures in each group."""
+    gram, moment, spread, count, wanted, plain = add_up(chunk.sums() for chunk in evidence)
+    spread = spread / count
+    own = slice(len(gram) - evidence.simulation.num_directions, None)
+    penalty = torch.ones_like(gram[0])
+    penalty[own] = spread[0, 0].clamp(min=1e-200) / _SLACK**2
+    root = cholesky(gram, penalty)
+    error, balance = torch.cholesky_solve(moment, root), torch.cholesky_solve(wanted.flatten(1), root)
+
+    def noise(chunk: _Chunk) -> tuple[Tensor, ...]:
+        weights = (balance.T @ chunk.features * chunk.weight).unflatten(0, wanted.shape[1:])
+        # A row pulls the fit towards itself, which hides part of its noise.
+        leverage = torch.linalg.solve_triangular(root, chunk.features, upper=False).square().sum(0)
+        shown = (1 - leverage * chunk.weight / chunk.copies).clamp(min=0.05).sqrt()
+        residual = (chunk.residual - error.T @ chunk.features) / shown
+        sampling = (chunk.predicted[:, :, None] - plain[..., None]) * chunk.shares
+        influence = (sampling + weights[:, None] * residual[:, None]).flatten(0, 2) / chunk.copies.sqrt()
+        return influence @ influence.T, (weights**2 / chunk.copies).sum(-1), (weights**4 / chunk.copies**3).sum(-1)
+
+    def products(rows: Tensor) -> Tensor:
+        return (rows.T @ rows).reshape(2 * wanted.shape[1:])
+
+    covariance, squares, fourths = add_up(map(noise, evidence))
+    unbalanced = penalty[:, None] * balance
+    doubt = torch.einsum("sgth,mn->smgtnh", products(unbalanced[: own.start]), spread)
+    # The part of the model's own uncertainty that the weighted residuals do not already carry.
+    goal = wanted.flatten(1)[own]
+    doubt[:, 0, :, :, 0] += products(goal) - products(goal - unbalanced[own])
+    mean = plain + torch.einsum("fsg,fm->smg", wanted, error)
+    # Satterthwaite's degrees of freedom: few where a few rows hold most of the weight.
+    freedom = (squares.square() / fourths).nan_to_num(torch.inf).amin(0).clamp(min=3)
+    return Averages(mean.flatten(0, 1), covariance + doubt.reshape(covariance.shape), freedom)

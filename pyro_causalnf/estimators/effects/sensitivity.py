@@ -1,0 +1,139 @@
+"""What an effect would be if a hidden cause tied the treatment's noise to the outcome's."""
+
+import math
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+from torch.special import ndtr, ndtri
+
+from pyro_causalnf.estimators.effects.outcome import Outcome
+from pyro_causalnf.estimators.effects.population import Population
+from pyro_causalnf.estimators.effects.question import Question
+from pyro_causalnf.estimators.effects.report import Report, comparison
+from pyro_causalnf.estimators.effects.result import Effect, checked_level
+from pyro_causalnf.estimators.effects.worlds import Simulation, Worlds
+from pyro_causalnf.mechanisms.scalar import MonotoneDistribution
+from pyro_causalnf.noise.normal import normal_between, normal_quantile
+from pyro_causalnf.seeding import seeded
+from pyro_causalnf.tables import Do, Table, TableModel
+from pyro_causalnf.tables.interventions import at_rows
+
+__all__ = ["Sensitivity", "sensitivity"]
+
+_STRONGEST = 0.9
+_ROWS = 8000
+_DRAWS = 64_000
+_QUADRATURE_POINTS = 16
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Sensitivity(Effect):
+    """The effect at each correlation. `plots.sensitivity` draws it."""
+
+    @property
+    def tipping_point(self) -> float:
+        """The weakest correlation at which the estimate is zero, or NaN if none in the range tried makes it so."""
+        values, correlations = self.estimate.to_numpy(), self.estimate.index.to_numpy()
+        at = np.flatnonzero((values[:-1] * values[1:] <= 0) & (np.diff(values) != 0))
+        zeros = correlations[at] - values[at] * np.diff(correlations)[at] / np.diff(values)[at]
+        return float(min(zeros, key=abs, default=math.nan))
+
+    def __repr__(self) -> str:
+        if math.isnan(self.tipping_point):
+            return f"{super().__repr__()}\nNo correlation in this range brings the estimate to zero."
+        return f"{super().__repr__()}\nA correlation of {self.tipping_point:.2f} would bring the estimate to zero."
+
+
+def sensitivity(
+    model: TableModel,
+    data: Table,
+    outcome: Hashable,
+    do: Do,
+    versus: Do | None = None,
+    *,
+    correlations: Iterable[float] | None = None,
+    among: Any = None,
+    event: Any = None,
+    weights: Any = None,
+    level: float = 0.95,
+    seed: int | None = 0,
+) -> Sensitivity:
+    """Estimate an average effect as a function of the correlation between the treatment's noise and the outcome's.
+
+    Each correlation gives another model that fits the data equally well. At 0 the answer is `effect`'s. Elsewhere
+    that answer and its interval are shifted by the bias that such a hidden cause would bring.
+
+    Args:
+        do: An intervention on one numeric, binary or ordinal node.
+        correlations: Between -0.9 and 0.9. The default is -0.6 to 0.6 in steps of 0.1.
+
+    The other arguments are those of `effect`.
+    """
+    measure, level = Outcome.read(model, outcome, event), checked_level(level)
+    grid = np.arange(-6, 7) / 10 if correlations is None else np.unique(np.asarray(list(correlations), dtype=float))
+    if not grid.size or not (np.abs(grid) <= _STRONGEST).all():
+        raise ValueError(f"correlations must lie between {-_STRONGEST} and {_STRONGEST}, not {grid.tolist()}.")
+    with torch.no_grad(), seeded(seed, model.device):
+        question = Question.read(model, data, outcome, [do, versus], Population.read(model, data, among, None, weights))
+        if len(question.route.treatments) != 1 or question.is_abducted:
+            raise ValueError(
+                f"A sensitivity analysis needs exactly one treatment that can reach {outcome!r}, "
+                "and rows that were not picked by their outcome or a mediator."
+            )
+        robust = question.is_robust("auto")
+        averages = question.means(measure, robust)
+        unconfounded, *confounded = _effects(question, measure, [0.0, *grid])
+    centre = averages.mean[0] - averages.mean[1] + torch.stack(confounded)[:, None] - unconfounded
+    moves = averages.deviations()
+    result = Report(question, robust, averages.freedom, level).effect(
+        f"Difference in {measure.name}, {comparison(do, versus)}",
+        centre,
+        (moves[:, :1] - moves[:, 1:]).expand(-1, len(grid), -1),
+        [pd.Index(grid, name="correlation")],
+        bounds=measure.difference_bounds,
+    )
+    return Sensitivity(**{field.name: getattr(result, field.name) for field in fields(result)})
+
+
+def _effects(question: Question, measure: Outcome, correlations: Iterable[float]) -> list[Tensor]:
+    """Compute the model's own effect under each correlation, all from the same noise."""
+    route, chosen = question.route, question.population.chosen(_ROWS)
+    rows = question.filled[chosen]
+    shares = rows.weight / rows.weight.sum()
+    scenarios = [at_rows(do, chosen) for do in question.scenarios]
+    worlds = Simulation.of(question.model, route, False, {}).worlds(rows.data, scenarios, _DRAWS // len(chosen))
+    (treatment,) = route.treatments
+    assignment = _monotone(question.model, treatment, rows.data.values)
+    own, independent = assignment.noise_at(rows.data.values[treatment], worlds.stratified()), ndtri(worlds.stratified())
+    arms = [_arm(question.model, worlds, worlds.causes(do), assignment) for do in worlds.scenarios]
+
+    def mean(law: MonotoneDistribution, peers: Tensor, correlation: float) -> Tensor:
+        spread = math.sqrt(1 - correlation**2)
+        # The fitted law describes rows that took this treatment by themselves, so the noise is ranked among theirs.
+        gaps = independent + correlation / spread * (own - peers)
+        noise = normal_quantile(ndtr(gaps).mean(0), ndtr(-gaps).mean(0))
+        return measure(law.from_noise(noise))[0].mean(0) @ shares
+
+    return [mean(*arms[0], correlation) - mean(*arms[1], correlation) for correlation in correlations]
+
+
+def _arm(
+    model: TableModel, worlds: Worlds, world: Mapping[str, Tensor], assignment: MonotoneDistribution
+) -> tuple[MonotoneDistribution, Tensor]:
+    """Return the outcome's law in a world, and quantiles of the treatment's noise in rows that take its treatment."""
+    ranks = (torch.arange(_QUADRATURE_POINTS).to(worlds.data.device).double() + 0.5) / _QUADRATURE_POINTS
+    low, high = assignment.noise_interval(world[worlds.route.treatments[0]].expand(worlds.shape))
+    peers = low[None] if torch.equal(low, high) else normal_between(low, high, ranks[:, None, None])
+    return _monotone(model, worlds.route.outcome, world), peers
+
+
+def _monotone(model: TableModel, node: str, values: Mapping[str, Tensor]) -> MonotoneDistribution:
+    law = model.mechanism(node)(values)
+    if not isinstance(law, MonotoneDistribution):
+        raise ValueError(f"A correlation needs one learnt, ordered noise, but {node!r} is categorical or hand-written.")
+    return law

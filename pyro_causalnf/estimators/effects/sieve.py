@@ -1,0 +1,115 @@
+"""Features in which a fitted model's error is sought, each scaled by how large an error is plausible along it."""
+
+import math
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from pyro_causalnf.estimators.effects.population import Population
+from pyro_causalnf.estimators.effects.route import Route
+from pyro_causalnf.mechanisms.levels import Levels
+from pyro_causalnf.scm import StructuralModel
+from pyro_causalnf.training.node import Rows
+
+__all__ = ["Sieve"]
+
+# The plausible error in each block of features, in standard deviations of the outcome's noise.
+_ERROR = 0.3
+# Along a numeric treatment: the error per feature that the search for a form would overlook, in standard errors.
+_OVERLOOKED = 2.0
+# For features whose error the data should settle alone.
+_FREE = 10.0
+_WAVES = 48
+_BUMPS = 6
+_MAX_CURVED_INPUTS = 16
+_MAX_ARMS = 6
+_SAMPLE_ROWS = 10_000
+
+
+class Sieve:
+    """Smooth functions of the held nodes and of the treatments' propensities, and their products with the treatments.
+
+    Args:
+        model: The fitted model.
+        route: The nodes' roles.
+        population: Rows without gaps, which set the features' places and widths.
+    """
+
+    def __init__(self, model: StructuralModel, route: Route, population: Population) -> None:
+        self.model, self.route = model, route
+        self.num_rows = float(population.weight.sum())
+        values = population.data[:: math.ceil(len(population) / _SAMPLE_ROWS)].values
+        self._typical = {node: column.median() for node, column in values.items()}
+        self._held, *self._doses = (
+            Rows(values, values[route.outcome]).inputs({node: model.mechanism(node).domain for node in nodes})
+            for nodes in (route.held, *([node] for node in route.treatments))
+        )
+        inputs, scores = self._inputs(values), self._scores(values)
+        self._curved = [row for row in range(len(inputs)) if len(inputs[row].unique()) > 3][:_MAX_CURVED_INPUTS]
+        self._ranges = [(rows.amin(1), rows.amax(1)) for rows in (inputs[self._curved], scores)]
+        rates = torch.linspace(0.5, 2.0, _WAVES, dtype=inputs.dtype, device=inputs.device)[:, None]
+        self._frequencies = rates * torch.randn_like(rates.expand(-1, len(inputs))) / math.sqrt(max(len(inputs), 1))
+        self._phases = 2 * math.pi * torch.rand_like(rates)
+        # A group at one value of a treatment cannot show an effect of its own, and the whole table needs none.
+        is_part = population.totals() < 0.999 * self.num_rows
+        self._has_own_effect = torch.stack([is_part, *map(population.varies, route.treatments)]).all(0)
+
+    def background(self, population: Population) -> tuple[Tensor, Tensor]:
+        """Return the (features, rows) matrices that no scenario changes: main effects, and modifiers of the effect."""
+        values = population.data.values
+        inputs, scores = self._inputs(values), self._scores(values)
+        curves, propensity = (
+            _bumps(rows, *ends) for rows, ends in zip((inputs[self._curved], scores), self._ranges, strict=True)
+        )
+        waves = torch.cos(self._frequencies @ inputs + self._phases) * math.sqrt(2 / _WAVES)
+        low, high = (end[:, None] for end in self._ranges[1])
+        trend = 4 * (scores - (low + high) / 2) / (high - low + 1e-9)
+        groups = population.members()[self._has_own_effect]
+        modifiers = torch.cat([inputs / math.sqrt(max(len(inputs), 1)), trend, propensity, groups])
+        main = torch.cat([modifiers, curves / math.sqrt(max(len(self._curved), 1)), waves])
+        return torch.cat([_FREE * main.new_ones(1, len(population)), _ERROR * main]), modifiers
+
+    def foreground(self, modifiers: Tensor, world: Mapping[str, Tensor]) -> Tensor:
+        """Return the features that involve the treatments. A random treatment is taken at its first draw."""
+        count, blocks = modifiers.shape[1], [modifiers[:0]]
+        for node, scaler in zip(self.route.treatments, self._doses, strict=True):
+            value = world[node][0] if world[node].dim() > 1 else world[node].expand(count)
+            domain = self.model.mechanism(node).domain
+            if domain.kind == "categorical" or 1 < len(domain.levels) <= _MAX_ARMS:
+                arms = (value == value.new_tensor(domain.levels)[:, None]).double()
+                blocks.append(_FREE * arms)
+                if len(arms) <= _MAX_ARMS:
+                    blocks.append(_ERROR * (arms[:, None] * modifiers).flatten(0, 1) / math.sqrt(2))
+            else:
+                # The effect of an exact dose cannot be estimated without smoothness, so the model is trusted more.
+                dose = scaler({node: value})[0]
+                bends = 2 * _bumps(dose, scaler.low[0], scaler.high[0])
+                tilts = dose * modifiers
+                blocks += [_FREE * dose, _OVERLOOKED / math.sqrt(self.num_rows) * torch.cat([bends, tilts])]
+        return torch.cat(blocks)
+
+    def _inputs(self, values: Mapping[str, Tensor]) -> Tensor:
+        if not self.route.held:
+            return values[self.route.outcome][None][:0]
+        return self._held.confine(self._held(values)[0])
+
+    def _scores(self, values: Mapping[str, Tensor]) -> Tensor:
+        """Each treatment's log-odds or mean. Causes of the treatment alone stay fixed, as they only add variance."""
+        known = self._typical | {node: values[node] for node in self.route.held}
+        scores = [values[self.route.outcome][None][:0]]
+        for mechanism in map(self.model.mechanism, self.route.treatments):
+            if set(mechanism.parents).intersection(self.route.held):
+                law = mechanism(known)
+                if isinstance(law, Levels) and len(law.levels) <= _MAX_ARMS:
+                    scores.append((law.logits[:, 1:] - law.logits[:, :1]).T.clamp(-12, 12))
+                else:
+                    scores.append(law.mean[None].double())
+        return torch.cat(scores)
+
+
+def _bumps(rows: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    """Cover each row's range with overlapping Gaussian bumps."""
+    place = (rows - low[:, None]) / (high - low + 1e-9)[:, None] * (_BUMPS - 1)
+    centres = torch.arange(_BUMPS, device=rows.device)[:, None, None]
+    return torch.exp(-(place - centres).square()).flatten(0, 1)

@@ -1,0 +1,195 @@
+"""What becomes of each row in several worlds that share their noise, with that noise integrated out."""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.distributions import Distribution
+from torch.special import ndtri
+
+from pyro_causalnf.estimators.effects.route import Route, Scenario
+from pyro_causalnf.handlers.interventions import intervened_value
+from pyro_causalnf.mechanisms.inflated import WithAtom
+from pyro_causalnf.mechanisms.leaf import Leaf
+from pyro_causalnf.mechanisms.levels import Levels
+from pyro_causalnf.mechanisms.scalar import MonotoneDistribution
+from pyro_causalnf.noise import from_noise, sample_noise, to_noise
+from pyro_causalnf.scm import StructuralModel
+from pyro_causalnf.seeding import seeded
+from pyro_causalnf.training.dataset import Dataset
+
+__all__ = ["Measure", "Reading", "Simulation", "Worlds", "in_each_scenario"]
+
+Measure = Callable[[Tensor], Tensor]
+"""Maps outcomes to the numbers to average, on a new first axis."""
+
+Reading = Callable[["Worlds"], Tensor]
+"""Reads a (quantities, rows) matrix off some worlds."""
+
+Values = Mapping[str, Tensor]
+
+_MAX_DIRECTIONS = 160
+
+
+class Worlds:
+    """Some rows, each with `draws` values of the responding nodes' noise. Values have shape (draws, rows), or less.
+
+    Args:
+        mechanisms: Those of the route's responding nodes.
+        route: The nodes' roles.
+        data: Rows without gaps. `data.excluded` marks the cells that say nothing about their noise.
+        scenarios: Interventions on these rows.
+        draws: How many values of the noise each row gets.
+        abduct: Take the noise from its posterior given the row, rather than afresh.
+    """
+
+    def __init__(
+        self,
+        mechanisms: Mapping[str, torch.nn.Module],
+        route: Route,
+        data: Dataset,
+        scenarios: Sequence[Scenario],
+        draws: int,
+        abduct: bool,
+    ) -> None:
+        self.mechanisms, self.route, self.data, self.abduct = mechanisms, route, data, abduct
+        self.shape = torch.Size([draws, len(data)])
+        self.scenarios = [self._resolved(do) for do in scenarios]
+        self._ranks = {node: self.stratified() for node in route.responding}
+        self._fresh: dict[str, Tensor] = {}
+        self._abducted: dict[str, Tensor] = {}
+
+    def stratified(self) -> Tensor:
+        """Draw uniforms that cover (0, 1) evenly in every row, which makes a few draws as good as many."""
+        draws, rows = self.shape
+        lattice = torch.randperm(draws, device=self.data.device)[:, None].double() / draws
+        return ((lattice + torch.rand(rows, dtype=lattice.dtype, device=lattice.device)) % 1).clamp(min=1e-12)
+
+    def causes(self, do: Scenario, kept: Values | None = None) -> dict[str, Tensor]:
+        """Compute a world up to the outcome. Nodes in `kept` take the values given there."""
+        world = {**self.data.values, **{node: given for node, given in do.items() if node not in self.mechanisms}}
+        for node in self.route.responding[:-1]:
+            world[node] = kept[node] if kept and node in kept else self.value(node, world)
+            if node in do:
+                world[node] = intervened_value(node, do[node], world[node])
+        return world
+
+    def value(self, node: str, causes: Values) -> Tensor:
+        """Apply a responding node's mechanism to its noise."""
+        law = self.mechanisms[node](causes)
+        return from_noise(law, self.noise(node, law)).double()
+
+    def expected(self, causes: Values, measure: Measure) -> Tensor:
+        """Return each row's expected measures of the outcome, as a (measures, rows) matrix."""
+        measures = self._measures(self.mechanisms[self.route.outcome](causes), measure)
+        return measures.expand(-1, -1, len(self.data)).mean(1)
+
+    def noise(self, node: str, law: Distribution) -> Tensor:
+        """Return a node's noise. `law` is its distribution in any world."""
+        if node not in self._fresh:
+            is_normal = isinstance(law, MonotoneDistribution)
+            self._fresh[node] = ndtri(self._ranks[node]) if is_normal else sample_noise(law, self.shape)
+        if self.abduct and node not in self._abducted:
+            self._abducted[node] = self._posterior_noise(node)
+        return (self._abducted if self.abduct else self._fresh)[node]
+
+    def forget_posterior(self) -> None:
+        """Call this after changing a mechanism."""
+        self._abducted.clear()
+
+    def _measures(self, law: Distribution, measure: Measure) -> Tensor:
+        """Return (measures, draws, rows). Levels and atoms are summed over exactly, which is smooth in the weights."""
+        if isinstance(law, Levels) and not self.abduct:
+            probs = law.probs.reshape(-1, *law.probs.shape[-2:]) if law.probs.dim() > 1 else law.probs[None, None]
+            return (probs @ measure(law.levels).T).movedim(-1, 0)
+        if isinstance(law, WithAtom) and not self.abduct:
+            at_atom = measure(law.log_atom.new_full((1, 1), law.atom))
+            return torch.lerp(self._measures(law.rest, measure), at_atom, law.log_atom.exp())
+        return measure(from_noise(law, self.noise(self.route.outcome, law)).double())
+
+    def _posterior_noise(self, node: str) -> Tensor:
+        law, value = self.mechanisms[node](self.data.values), self.data.values[node]
+        if isinstance(law, MonotoneDistribution):
+            noise = law.noise_at(value, self._ranks[node])
+        else:
+            noise = to_noise(law.expand(self.shape), value.expand(self.shape))
+        if node not in self.data.excluded:
+            return noise
+        unseen = self.data.excluded[node].reshape(-1, *[1] * (noise.dim() - 2))
+        return torch.where(unseen, self._fresh[node], noise)
+
+    def _resolved(self, do: Scenario) -> Scenario:
+        """Turn functions and distributions into values, except where the natural value is yet to be computed."""
+        resolved = {node: do[node] for node in self.route.treatments if node in do}
+        for node in (node for node in resolved if node not in self.mechanisms):
+            natural = self.data.values[node]
+            natural = natural.expand(self.shape) if isinstance(do[node], Distribution) else natural
+            resolved[node] = intervened_value(node, do[node], natural)
+        return resolved
+
+
+def in_each_scenario(measure: Measure) -> Reading:
+    """Read each scenario's expected measures."""
+    return lambda worlds: torch.cat([worlds.expected(worlds.causes(do), measure) for do in worlds.scenarios])
+
+
+@dataclass(frozen=True)
+class Simulation:
+    """Private copies of the responding mechanisms, and the directions in which their weights are uncertain.
+
+    Attributes:
+        steps: For each leaf, a (directions, weights) matrix. Side by side they are a root of the Laplace covariance.
+    """
+
+    route: Route
+    mechanisms: Mapping[str, torch.nn.Module]
+    steps: Mapping[Leaf, Tensor]
+    abduct: bool
+
+    @classmethod
+    def of(cls, model: StructuralModel, route: Route, abduct: bool, doubt: Mapping[str, float]) -> "Simulation":
+        """Copy the mechanisms. `doubt` widens some nodes' posteriors by a factor."""
+        mechanisms = {node: copy.deepcopy(model.mechanism(node)) for node in route.responding}
+        roots = {
+            leaf: leaf.posterior_root.T * doubt.get(node, 1.0)
+            for node, mechanism in mechanisms.items()
+            for leaf in mechanism.modules()
+            if isinstance(leaf, Leaf) and leaf.posterior_root is not None
+        }
+        if not roots:
+            return cls(route, mechanisms, {}, abduct)
+        steps = torch.block_diag(*roots.values())
+        if (count := len(steps)) > _MAX_DIRECTIONS:
+            # A random subspace holds its share of any quantity's variance, to within a few percent.
+            basis = torch.linalg.qr(torch.randn_like(steps[:, :_MAX_DIRECTIONS])).Q
+            steps = basis.T @ steps * (count / _MAX_DIRECTIONS) ** 0.5
+        parts = steps.split([len(root) for root in roots.values()], 1)
+        return cls(route, mechanisms, dict(zip(roots, parts, strict=True)), abduct)
+
+    @property
+    def num_directions(self) -> int:
+        return len(next(iter(self.steps.values()), ()))
+
+    def worlds(self, data: Dataset, scenarios: Sequence[Scenario], draws: int) -> Worlds:
+        return Worlds(self.mechanisms, self.route, data, scenarios, draws, self.abduct)
+
+    def changes(self, worlds: Worlds, reading: Reading) -> Iterator[Tensor]:
+        """For each direction, yield how a reading changes when the weights move one standard deviation along it."""
+        seed = int(torch.randint(2**31, ()))
+
+        def read() -> Tensor:
+            worlds.forget_posterior()
+            with seeded(seed, worlds.data.device):
+                return reading(worlds)
+
+        read()  # Draws the fresh noise, so that every later call uses the same random numbers.
+        fitted, centre = {leaf: leaf.weights() for leaf in self.steps}, read()
+        for moves in zip(*self.steps.values(), strict=True):
+            for leaf, move in zip(fitted, moves, strict=True):
+                leaf.set_weights(fitted[leaf] + move)
+            change = read() - centre
+            for leaf, weights in fitted.items():
+                leaf.set_weights(weights)
+            yield change
