@@ -1,0 +1,1 @@
+"""How often the intervals of effects cover the truth."""

@@ -1,0 +1,46 @@
+"""One simulated study: fit, ask each query, and compare its interval with the truth."""
+
+import time
+import warnings
+
+import pandas as pd
+from scipy import stats
+
+import pyro_causalnf as cnf
+from benchmarks.coverage.aipw import aipw
+from benchmarks.coverage.designs import DESIGNS
+
+__all__ = ["run_study"]
+
+_CONTRAST = {"outcome": "y", "do": {"t": 1.0}, "versus": {"t": 0.0}}
+
+
+def run_study(name: str, seed: int) -> dict[str, float]:
+    """Return each query's error, the width of its interval, and whether that covers the truth."""
+    design, scores = DESIGNS[name], {}
+    table, truth = design.study(seed), design.truth
+
+    def score(query: str, estimate: float, low: float, high: float, target: str = "average") -> None:
+        found = {"error": estimate - truth[target], "width": high - low, "covers": low <= truth[target] <= high}
+        scores.update({f"{query}.{figure}": float(value) for figure, value in found.items()})
+
+    def effect(rows: pd.DataFrame, **options: object) -> tuple[float, float, float]:
+        found = scm.effect(rows, **_CONTRAST, among=rows["t"] == 1 if design.among_treated else None, **options)
+        return found.estimate, found.low, found.high
+
+    with warnings.catch_warnings(action="ignore", category=cnf.CausalWarning):
+        start = time.process_time()
+        scm = cnf.fit(table, design.graph, seed=seed, progress=False)
+        score("fitted", *effect(table))
+        scores |= {"rows": len(table), "seconds": time.process_time() - start}
+        score("new", *effect(design.simulate(len(table), seed + 10**6).drop(columns=["y", "m"], errors="ignore")))
+        if name == "nonlinear-confounding":
+            score("half", *effect(table.iloc[::2]))
+        if name == "heterogeneous":
+            score("quartile", *effect(table, quantiles=0.75), "quartile")
+        if name == "mediator":
+            score("direct", *scm.mediation(table, **_CONTRAST).to_frame().loc["direct"].iloc[:3], "direct")
+    if table["t"].nunique() == 2:
+        estimate, error = aipw(table, design.among_treated, seed)
+        score("aipw", estimate, *stats.norm.interval(0.95, estimate, error))
+    return scores
