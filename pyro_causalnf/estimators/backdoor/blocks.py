@@ -1,7 +1,6 @@
 """Arrays in, checked flat rows out."""
 
 import math
-import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +12,7 @@ from torch import Tensor
 from pyro_causalnf.mechanisms import Domain
 from pyro_causalnf.tables.columns.domains import numeric_kind, wide_domain
 
-__all__ = ["Block", "as_rows", "paired", "positive"]
+__all__ = ["Block", "as_rows", "paired"]
 
 # Covariances take memory in proportion to the square of this.
 _MAX_COLUMNS = 4096
@@ -89,18 +88,9 @@ def paired(**blocks: Tensor) -> list[Tensor]:
     return [block.expand(*counts, -1) for block in blocks.values()]
 
 
-def positive(name: str, given: Any, least: int = 1) -> int:
-    """Read a count."""
-    if isinstance(given, bool) or not hasattr(given, "__index__"):
-        raise TypeError(f"{name} must be a whole number, not {given!r:.60}.")
-    if given < least:
-        raise ValueError(f"{name} must be at least {least}, not {given}.")
-    return operator.index(given)
-
-
 def _numbers(name: str, given: Any, device: torch.device | None) -> Tensor:
     try:
-        numbers = given if isinstance(given, Tensor) else torch.from_numpy(np.require(given, np.float64, "CW"))
+        numbers = given if isinstance(given, Tensor) else torch.from_numpy(np.require(given, np.float64, ["C", "W"]))
     except (TypeError, ValueError) as error:
         raise TypeError(f"{name} must be an array of numbers ({error}). For labels, use cnf.fit_backdoor.") from None
     tensor = numbers.detach().to(device, torch.float64)

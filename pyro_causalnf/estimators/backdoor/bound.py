@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import pyro
 import torch
@@ -10,7 +11,7 @@ from pyro import poutine
 from torch import Tensor
 
 from pyro_causalnf.errors import warn
-from pyro_causalnf.estimators.backdoor.blocks import positive
+from pyro_causalnf.tables.rowwise import whole_number
 from pyro_causalnf.training.dataset import chunks
 
 __all__ = ["IMPOSSIBLE", "Bound", "bound_loss", "evaluate_bound", "rows_at_once"]
@@ -92,7 +93,7 @@ def bound_loss(model: Program, guide: Program, x: Tensor, y: Tensor, num_samples
     Draws that cannot be reparametrised get the score-function term of VIMCO (Mnih and Rezende, 2016), in which each
     draw's baseline is the bound with that draw's log weight replaced by the mean of the others.
     """
-    terms, reparametrised = _terms(model, guide, x, y, positive("num_samples", num_samples, least=2))
+    terms, reparametrised = _terms(model, guide, x, y, whole_number(num_samples, "num_samples", least=2))
     log_weights = terms.sum(0).clamp(min=IMPOSSIBLE)
     total = log_weights.logsumexp(0)
     if not reparametrised:
@@ -108,6 +109,6 @@ def _terms(model: Program, guide: Program, x: Tensor, y: Tensor, count: int) -> 
     with pyro.plate("draws", count, dim=-2):
         proposal = poutine.trace(guide).get_trace(x, y)
         joint = poutine.trace(poutine.replay(model, proposal)).get_trace(x, y)
-    sites = joint.nodes["z"], joint.nodes["y"], proposal.nodes["z"]
+    sites: tuple[Any, ...] = joint.nodes["z"], joint.nodes["y"], proposal.nodes["z"]
     prior, likelihood, proposed = (site["fn"].log_prob(site["value"]) for site in sites)
     return torch.stack([prior, likelihood, -proposed]), sites[2]["fn"].has_rsample

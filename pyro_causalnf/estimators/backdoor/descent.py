@@ -42,7 +42,8 @@ class Split:
 def register(part: Part) -> None:
     """Make a part's trainable weights Pyro parameters, under names that no other part shares."""
     for name, weight in part.named_parameters():
-        if weight.requires_grad:
+        # A query runs the guide without gradients, and must leave the parameter store alone.
+        if weight.requires_grad and torch.is_grad_enabled():
             pyro.param(f"{name}@{id(weight):x}", weight)
 
 
@@ -68,6 +69,7 @@ class Descent:
 
         def model(value: Tensor, context: Tensor) -> None:
             register(part)
+            pyro.factor("penalty", -part.penalty())
             with pyro.plate("rows", len(value)), pyro.poutine.scale(scale=1 / len(value)):
                 pyro.sample("value", part(context), obs=value)
 

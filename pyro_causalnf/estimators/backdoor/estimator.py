@@ -8,7 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from pyro_causalnf.estimators.backdoor.blocks import Block, as_rows, paired, positive
+from pyro_causalnf.estimators.backdoor.blocks import Block, as_rows, paired
 from pyro_causalnf.estimators.backdoor.bound import Bound, rows_at_once
 from pyro_causalnf.estimators.backdoor.checks import warn_if_no_overlap
 from pyro_causalnf.estimators.backdoor.descent import Descent, scores
@@ -17,6 +17,7 @@ from pyro_causalnf.estimators.backdoor.program import BackdoorProgram
 from pyro_causalnf.estimators.backdoor.selection import PartFit, check_choice
 from pyro_causalnf.estimators.backdoor.storage import parts_from_record, parts_to_record, read_record
 from pyro_causalnf.seeding import seeded
+from pyro_causalnf.tables.rowwise import whole_number
 from pyro_causalnf.training.dataset import chunks
 from pyro_causalnf.training.tensor_file import write_tensor_file
 
@@ -85,7 +86,7 @@ class VariationalBackdoor(BackdoorProgram):
                 observed rows, as in the paper.
             progress: Show progress bars.
         """
-        steps, refine_steps = positive("steps", steps, least=0), positive("refine_steps", refine_steps, least=0)
+        steps, refine_steps = whole_number(steps, "steps", least=0), whole_number(refine_steps, "refine_steps", least=0)
         treatment, outcome, confounder = _training_blocks(x, y, z)
         self._shapes = {}
 
@@ -111,9 +112,9 @@ class VariationalBackdoor(BackdoorProgram):
     def refine(self, *, x: Any, y: Any, steps: int = 1000, seed: int | None = 0, progress: bool = False) -> Self:
         """Run more of phase two, which needs no z. Give rows like those you will ask about."""
         y, x = self._read(y=y, x=x)
-        positive("The number of rows", len(x), least=_MIN_ROWS)
+        whole_number(len(x), "The number of rows", least=_MIN_ROWS)
         with seeded(seed, x.device):
-            self.refine_encoder(x, y, Descent(positive("steps", steps), "phase two", progress))
+            self.refine_encoder(x, y, Descent(whole_number(steps, "steps", least=1), "phase two", progress))
         return self
 
     def log_prob(self, y: Any, do: Any, num_samples: int = 100, *, seed: int | None = 0) -> Tensor:
@@ -131,13 +132,13 @@ class VariationalBackdoor(BackdoorProgram):
         """
         y, x = self._read(y=y, do=do)
         with seeded(seed, x.device):
-            bound = self.evaluate(x, y, positive("num_samples", num_samples), naive)
+            bound = self.evaluate(x, y, whole_number(num_samples, "num_samples", least=1), naive)
         bound.warn_if_collapsed()
         return bound
 
     def sample(self, do: Any, num_samples: int | None = None, *, seed: int | None = None) -> Tensor:
         """Draw y under do(x): one for each row of `do`, or `num_samples` of them on a new first axis."""
-        x = _repeated(*self._read(do=do), num_samples)
+        x = _repeated(self._read(do=do)[0], num_samples)
         with seeded(seed, x.device):
             return self._shaped(self.simulate(x)[1], num_samples)
 
@@ -149,7 +150,7 @@ class VariationalBackdoor(BackdoorProgram):
 
     def observational_sample(self, x: Any, num_samples: int | None = None, *, seed: int | None = None) -> Tensor:
         """Draw y from p(y | x), shaped as by `sample`."""
-        x, part = _repeated(*self._read(x=x), num_samples), self._observational()
+        x, part = _repeated(self._read(x=x)[0], num_samples), self._observational()
         y = x.new_empty(len(x), part.features)
         with seeded(seed, x.device):
             for rows in chunks(len(x), rows_at_once(part.features + part.context_features)):
@@ -218,9 +219,9 @@ def _training_blocks(x: Any, y: Any, z: Any) -> tuple[Block, Block, Block]:
     counts = [len(block.rows) for block in (treatment, outcome, confounder)]
     if len(set(counts)) > 1:
         raise ValueError("x, y and z must have the same number of rows, but have {}, {} and {}.".format(*counts))
-    positive("The number of rows", counts[0], least=_MIN_ROWS)
+    whole_number(counts[0], "The number of rows", least=_MIN_ROWS)
     return treatment, outcome, confounder.as_latent(_MAX_CONFOUNDER_LEVELS)
 
 
 def _repeated(x: Tensor, num_samples: int | None) -> Tensor:
-    return x if num_samples is None else x.repeat(positive("num_samples", num_samples), 1)
+    return x if num_samples is None else x.repeat(whole_number(num_samples, "num_samples", least=1), 1)

@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from pyro_causalnf.errors import listing
-from pyro_causalnf.estimators.backdoor.blocks import positive
 from pyro_causalnf.estimators.backdoor.cells import as_series, fixed_values, observed_values
 from pyro_causalnf.estimators.backdoor.descent import Descent
 from pyro_causalnf.estimators.backdoor.parts import LinearGaussian, Part
@@ -21,6 +20,7 @@ from pyro_causalnf.seeding import seeded
 from pyro_causalnf.tables import Table, TableModel
 from pyro_causalnf.tables.frames import to_pandas
 from pyro_causalnf.tables.interventions import Do
+from pyro_causalnf.tables.rowwise import whole_number
 
 __all__ = ["marginal_log_prob"]
 
@@ -48,7 +48,7 @@ def marginal_log_prob(
         num_samples: The number of importance samples for each row. It warns if their effective number collapses.
         seed: Makes the encoder and the draws repeatable.
     """
-    frame, num_samples = to_pandas(data), positive("num_samples", num_samples)
+    frame, num_samples = to_pandas(data), whole_number(num_samples, "num_samples", least=1)
     labels = outcomes if isinstance(outcomes, Iterable) and not isinstance(outcomes, str) else [outcomes]
     scored = list(dict.fromkeys(map(model.schema.node, labels)))
     settings = fixed_values(model.schema, do, frame.index, model.device)

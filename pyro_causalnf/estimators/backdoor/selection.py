@@ -1,5 +1,6 @@
 """Build and fit one part: the form that the user names, or the simplest that the rows support."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,7 +24,8 @@ from pyro_causalnf.estimators.backdoor.parts import (
 
 __all__ = ["PartFit", "check_choice"]
 
-_FORMS = ("auto", "linear", "mechanisms", "mixture", "flow", "mlp", "bernoulli", "vae")
+_NETWORKS: dict[str, Callable[[int, int], Part]] = {"flow": Flow, "mlp": GaussianMLP, "bernoulli": BernoulliMLP}
+_FORMS = ("auto", "linear", "mechanisms", "mixture", "vae", *_NETWORKS)
 # Up to this width each column can have a model of its own.
 _MAX_NARROW = 128
 _ROWS_TO_DOUBT_A_LINE = 20_000
@@ -70,7 +72,7 @@ class PartFit:
         needs_chain = any(domain.discrete and not domain.levels for domain in domains)
         chain = self._chain(*split.kept) if needs_chain or self.role in ("prior", "decoder") else None
         rivals += [chain] if chain else []
-        if not chain or (not needs_chain and leaves_structure(chain, *split.kept, _ROWS_TO_DOUBT_A_CHAIN)):
+        if not chain or (not needs_chain and leaves_structure(chain, *self._rows, _ROWS_TO_DOUBT_A_CHAIN)):
             rivals.append(self._trained("mixture", split))
         best = _simplest_of_the_best(rivals, split)
         if isinstance(best, Chain):
@@ -108,7 +110,7 @@ class PartFit:
             return VAE(*self._widths, binary=self._is_binary)
         if choice == "bernoulli" and not self._is_binary:
             raise ValueError(f"A 'bernoulli' {self.role} needs data of zeros and ones. Binarise them, or use 'auto'.")
-        return {"flow": Flow, "mlp": GaussianMLP, "bernoulli": BernoulliMLP}[choice](*self._widths)
+        return _NETWORKS[choice](*self._widths)
 
     @property
     def _rows(self) -> tuple[Tensor, Tensor]:

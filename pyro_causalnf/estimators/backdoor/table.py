@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from pyro_causalnf.errors import listing
-from pyro_causalnf.estimators.backdoor.blocks import Block, positive
+from pyro_causalnf.estimators.backdoor.blocks import Block
 from pyro_causalnf.estimators.backdoor.bound import Bound
 from pyro_causalnf.estimators.backdoor.cells import as_series, complete_cells, fixed_values, observed_values
 from pyro_causalnf.estimators.backdoor.estimator import VariationalBackdoor
@@ -23,6 +23,7 @@ from pyro_causalnf.tables.columns import Kind
 from pyro_causalnf.tables.columns.records import column_from_record, column_to_record
 from pyro_causalnf.tables.frames import Table, backend_of, from_pandas, to_pandas
 from pyro_causalnf.tables.interventions import Do
+from pyro_causalnf.tables.rowwise import whole_number
 from pyro_causalnf.tables.schema import Schema
 from pyro_causalnf.training.tensor_file import write_tensor_file
 
@@ -72,7 +73,9 @@ class TableBackdoor:
 
     def sample(self, n: int, do: Do, *, seed: int | None = None) -> Table:
         """Draw `n` rows of the outcomes under an intervention on all treatments."""
-        y = self.estimator.sample(self._settings(do, pd.RangeIndex(positive("n", n)), by_label=False), seed=seed)
+        y = self.estimator.sample(
+            self._settings(do, pd.RangeIndex(whole_number(n, "n", least=1)), by_label=False), seed=seed
+        )
         return from_pandas(self._schema.decode(dict(zip(self.outcomes, y.T, strict=True))), self._schema.backend)
 
     def save(self, path: str | os.PathLike[str]) -> None:

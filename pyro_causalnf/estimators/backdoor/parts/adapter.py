@@ -47,7 +47,7 @@ class Adapter(Part):
         value = value.to(self._dtype)
         # An encoder may propose values outside a bounded prior. They have no weight, and must not fail validation.
         with suppress(NotImplementedError):
-            if not (inside := law.support.check(value)).all():
+            if law.support is not None and not (inside := law.support.check(value)).all():
                 value = torch.where(inside[..., None], value, law.sample())
                 return law.log_prob(value).double().masked_fill(~inside, -torch.inf)
         return law.log_prob(value).double()

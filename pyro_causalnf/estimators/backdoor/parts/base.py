@@ -56,6 +56,10 @@ class Part(nn.Module, ABC):
     def start(self, value: Tensor, context: Tensor) -> None:
         """Set whatever has a closed form from the rows, before any gradient step."""
 
+    def penalty(self) -> Tensor:
+        """Return what to take off the mean log-likelihood in training."""
+        return torch.zeros((), device=self.device)
+
     def describe(self) -> str:
         """Say in a few words what form the part has."""
         return type(self).__name__
@@ -132,4 +136,4 @@ class _Conditioned(TorchDistribution):
 
     def log_prob(self, value: Tensor) -> Tensor:
         shape = torch.broadcast_shapes(value.shape[:-1], self.batch_shape)
-        return self.part.log_prob(value.double().expand(*shape, -1), self.context)
+        return self.part.log_prob(value.double().expand(*shape, -1), self.context).double()

@@ -16,6 +16,7 @@ __all__ = ["Mixture"]
 
 _COMPONENTS = 6
 _WIDTH = 32
+_SPARSITY = 4e-3
 _LOG_SCALE_LIMIT = 5.0
 
 
@@ -67,6 +68,10 @@ class Mixture(Part):
         self.unit, identity = line.scale_tril.diagonal().clone(), torch.eye(self.features).to(value)
         residual = torch.linalg.solve_triangular(line.scale_tril, torch.cat([-line.weight, identity], 1), upper=False)
         self.slopes = -self.unit[:, None] * residual * self.mask
+
+    def penalty(self) -> Tensor:
+        # A group lasso, so that a rare value of an input that does not matter cannot throw a network off.
+        return _SPARSITY * self.weights[0].norm(dim=1).sum()
 
     def log_prob(self, value: Tensor, context: Tensor) -> Tensor:
         rows = join(context, value)
