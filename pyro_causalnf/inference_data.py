@@ -22,7 +22,7 @@ def inference_data(
     import arviz
     import xarray
 
-    datasets = {}
+    datasets: dict[str, Any] = {}
     for group, variables in groups.items():
         has_draws = group != "observed_data"
         arrays = {

@@ -1,11 +1,12 @@
 """Causal effects with intervals, their parts, and tests of how far to trust them."""
 
 from pyro_causalnf.estimators.effects.attribution import attribution
+from pyro_causalnf.estimators.effects.doses import dose_response
 from pyro_causalnf.estimators.effects.mediation import mediation
 from pyro_causalnf.estimators.effects.placebo import Placebo, placebo
 from pyro_causalnf.estimators.effects.result import Effect
 from pyro_causalnf.estimators.effects.sensitivity import Sensitivity, sensitivity
-from pyro_causalnf.estimators.effects.total import dose_response, effect
+from pyro_causalnf.estimators.effects.total import effect
 
 __all__ = [
     "Effect",

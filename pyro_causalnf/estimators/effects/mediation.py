@@ -105,7 +105,7 @@ def _past(mediators: Collection[str], worlds: Worlds, control: dict[str, Tensor]
 def _along(paths: Collection[Path], worlds: Worlds, control: dict[str, Tensor]) -> dict[str, Tensor]:
     """Let the treatment act along some paths. A node takes a value of its own for each way on to the outcome."""
     ends = {path[start:] for path in paths for start in range(len(path))}
-    treated = {**worlds.data.values, **worlds.scenarios[0]}
+    treated = worlds.start(worlds.scenarios[0])
 
     def causes(end: Path) -> dict[str, Tensor]:
         reached = [way for way in ends if way[1:] == end]

@@ -109,4 +109,6 @@ def _with_placebo(question: Question) -> Question:
 def _effect(question: Question, measure: Outcome, level: float) -> Effect:
     averages = question.means(measure, robust=True)
     mean, moves = averages.mean, averages.deviations()
-    return Report(question, True, averages.freedom, level).effect("", mean[0] - mean[1], moves[:, 0] - moves[:, 1])
+    return Report(question, True, averages.freedom, level).effect(
+        "placebo", mean[0] - mean[1], moves[:, 0] - moves[:, 1]
+    )

@@ -13,6 +13,7 @@ from torch.nn.functional import one_hot
 from pyro_causalnf.errors import unknown, warn
 from pyro_causalnf.tables import Table, TableModel
 from pyro_causalnf.tables.frames import to_pandas
+from pyro_causalnf.tables.recognition import is_fitted_table
 from pyro_causalnf.tables.rowwise import per_row
 from pyro_causalnf.tables.study import is_label
 from pyro_causalnf.training.dataset import Dataset
@@ -54,11 +55,10 @@ class Population:
         if not chosen.any():
             raise ValueError("No rows are left to average over: among is False or the weight is 0 in all of them.")
         group, labels = (chosen - 1, None) if by is None else _groups(frame, by, chosen)
-        is_fitted = len(frame) == model.setup.rows and _has_fitted_columns(model, data[torch.from_numpy(counted)])
         if lacks_weights := model.setup.weights is not None and data.weight is None:
             warn("The model was fitted with weights, but these rows count equally. Pass weights= to weight them.")
         is_documented = not lacks_weights and (model.setup.intervened is None or bool(data.excluded))
-        return cls(data, torch.from_numpy(group).to(data.device), labels, is_fitted, is_documented)
+        return cls(data, torch.from_numpy(group).to(data.device), labels, is_fitted_table(model, data), is_documented)
 
     def __len__(self) -> int:
         return len(self.group)
@@ -132,18 +132,3 @@ def _groups(frame: pd.DataFrame, by: Any, chosen: np.ndarray) -> tuple[np.ndarra
     group = np.full(len(frame), -1)
     group[chosen] = grouped.ngroup()
     return group, grouped.size().index
-
-
-def _has_fitted_columns(model: TableModel, data: Dataset) -> bool:
-    """Compare each column's range and shares with the fitted ones, which an edited or other table fails."""
-    for node, column in model.schema.columns.items():
-        seen = data.values[node][~data.values[node].isnan()]
-        if not len(seen):
-            return False
-        if column.shares:
-            found, fitted = [(seen == level).double().mean().item() for level in column.domain.levels], column.shares
-        else:
-            found, fitted = [seen.min().item(), seen.max().item()], column.span
-        if not np.allclose(found, fitted, rtol=1e-5, atol=0) and "dequantized" not in column.kind:
-            return False
-    return True

@@ -46,8 +46,10 @@ class Report:
         """Label estimates whose last axis is the groups. `axes` label the axes before it."""
         labels = self.question.population.labels
         index = _product([*axes, *([] if labels is None else [labels])])
-        arrays = (centre.flatten(), deviations.flatten(1), self.freedom.expand(centre.shape).flatten())
-        return Effect(title, self.basis(), self.level, index, *(array.cpu().numpy() for array in arrays), **options)
+        flat = centre.flatten(), deviations.flatten(1), self.freedom.expand(centre.shape).flatten()
+        values, moves, freedom = (tensor.cpu().numpy() for tensor in flat)
+        title = title[0].upper() + title[1:]
+        return Effect(title, self.basis(), self.level, index, values, moves, freedom, **options)
 
     def basis(self) -> str:
         rows = len(self.question.population.chosen())

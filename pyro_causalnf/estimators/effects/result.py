@@ -1,7 +1,7 @@
 """An estimate, or several, with intervals."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
@@ -31,6 +31,11 @@ class Effect:
         title: What was estimated.
         basis: On which rows, and by which method.
         level: The intervals' coverage. Each holds for its own estimate, not for all at once.
+        index: The estimates' labels, or None for a single one.
+        centre: The estimates, or their logarithms if `is_log`.
+        deviations: Independent errors of `centre`, a row each, whose products add up to its covariance.
+        freedom: The degrees of freedom of each estimate's Student t law.
+        bounds: Where the quantity must lie.
         arms: For a comparison of two scenarios, the outcome under each.
     """
 
@@ -43,7 +48,7 @@ class Effect:
     freedom: np.ndarray
     is_log: bool = False
     bounds: tuple[float, float] = (-math.inf, math.inf)
-    arms: "Effect | None" = field(default=None, kw_only=True)
+    arms: "Effect | None" = None
 
     @property
     def estimate(self) -> Any:

@@ -89,7 +89,7 @@ class Evidence:
         with seeded(self._seed + start, part.data.device):
             worlds = self.simulation.worlds(part.data, scenarios, self.draws.estimate)
             predicted = in_each_scenario(self.measure)(worlds).unflatten(0, (len(scenarios), -1))
-            treated = (self.sieve.foreground(modifiers, {**part.data.values, **do}) for do in worlds.scenarios)
+            treated = (self.sieve.foreground(modifiers, worlds.start(do)) for do in worlds.scenarios)
             features = [main, next(treated)]
             wanted = [torch.stack([torch.cat([main, block]) @ shares.T for block in treated], 1)]
             coarse = self.simulation.worlds(part.data, scenarios, self.draws.derivative)

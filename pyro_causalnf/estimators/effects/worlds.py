@@ -67,9 +67,13 @@ class Worlds:
         lattice = torch.randperm(draws, device=self.data.device)[:, None].double() / draws
         return ((lattice + torch.rand(rows, dtype=lattice.dtype, device=lattice.device)) % 1).clamp(min=1e-12)
 
+    def start(self, do: Scenario) -> dict[str, Tensor]:
+        """Return the rows with one of `scenarios` applied, before any node responds."""
+        return {**self.data.values, **{node: given for node, given in do.items() if isinstance(given, Tensor)}}
+
     def causes(self, do: Scenario, kept: Values | None = None) -> dict[str, Tensor]:
         """Compute a world up to the outcome. Nodes in `kept` take the values given there."""
-        world = {**self.data.values, **{node: given for node, given in do.items() if node not in self.mechanisms}}
+        world = self.start(do)
         for node in self.route.responding[:-1]:
             world[node] = kept[node] if kept and node in kept else self.value(node, world)
             if node in do:

@@ -1,0 +1,74 @@
+"""The mean outcome over a range of doses."""
+
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from pyro_causalnf.estimators.effects.outcome import Outcome, levels_of
+from pyro_causalnf.estimators.effects.population import Population
+from pyro_causalnf.estimators.effects.question import Method, Question
+from pyro_causalnf.estimators.effects.report import Report
+from pyro_causalnf.estimators.effects.result import Effect, checked_level
+from pyro_causalnf.seeding import seeded
+from pyro_causalnf.tables import Table, TableModel
+
+__all__ = ["dose_response"]
+
+_DOSES = 21
+
+
+def dose_response(
+    model: TableModel,
+    data: Table,
+    outcome: Hashable,
+    treatment: Hashable,
+    doses: Iterable[Any] | None = None,
+    *,
+    versus: Any = None,
+    among: Any = None,
+    by: Any = None,
+    event: Any = None,
+    weights: Any = None,
+    level: float = 0.95,
+    method: Method = "auto",
+    seed: int | None = 0,
+) -> Effect:
+    """Estimate the mean outcome at each dose of a treatment, with a pointwise band. `plots.dose_response` draws it.
+
+    Args:
+        treatment: The node to set.
+        doses: The values to set it to. The default is its levels, or 21 values over the middle 90% of `data`.
+        versus: A dose whose mean is subtracted from every other.
+
+    The other arguments are those of `effect`.
+    """
+    measure, level = Outcome.read(model, outcome, event), checked_level(level)
+    with torch.no_grad(), seeded(seed, model.device):
+        population = Population.read(model, data, among, by, weights)
+        axis = pd.Index(_usual_doses(model, treatment, population) if doses is None else list(doses), name=treatment)
+        if axis.empty:
+            raise ValueError(f"doses must hold at least one value of {treatment!r}.")
+        scenarios = [{treatment: dose} for dose in [*axis, *([] if versus is None else [versus])]]
+        question = Question.read(model, data, outcome, scenarios, population)
+        robust = question.is_robust(method)
+        averages = question.means(measure, robust)
+    report, mean, deviations = Report(question, robust, averages.freedom, level), averages.mean, averages.deviations()
+    if versus is None:
+        return report.effect(measure.name, mean, deviations, [axis], bounds=measure.bounds)
+    title = f"Difference in {measure.name}, versus {treatment} = {versus}"
+    contrasts = mean[:-1] - mean[-1], deviations[:, :-1] - deviations[:, -1:]
+    return report.effect(title, *contrasts, [axis], bounds=measure.difference_bounds)
+
+
+def _usual_doses(model: TableModel, treatment: Hashable, population: Population) -> list[Any]:
+    node = model.schema.node(treatment)
+    column = model.schema.columns[node]
+    if column.domain.levels:
+        return levels_of(column)
+    seen = population.data.values[node].cpu().numpy()
+    low, high = column.span if np.isnan(seen).all() else np.nanquantile(seen, [0.05, 0.95])
+    doses = np.linspace(low, high, _DOSES)
+    return column.readable(doses.round() if column.domain.kind == "integer" else doses).unique().tolist()
