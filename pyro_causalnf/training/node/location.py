@@ -30,18 +30,18 @@ def links(domain: Domain, rows: Rows) -> list[Link]:
         gap = 1.0 if domain.kind == "integer" else 0.0
         lower, upper = domain.lower - gap, domain.upper + gap
         near, far = rows.quantiles(torch.minimum(value - lower, upper - value), value.new_tensor([0.005, 0.995]))
-        straight = Link() if gap else Link(lower, upper, knee=float(near.clamp(min=far * 1e-6)) / 2)
+        straight = Link() if gap else Link(lower, upper, knee=float(near.clamp(min=far * 1e-6)) / 8)
         offered = [straight, Link(lower, upper, knee=4 * float(far))]
     return [Link(link.lower, link.upper, link.knee, *centre_and_spread(link(value)[0])) for link in offered]
 
 
-def first_draft(blank: Draft[Numeric], warp: Spline | None = None, networks: bool = True) -> Draft[Numeric]:
-    """Fit the location of a leaf that has only its link, after warping the value if a warp is given."""
-    rows, is_discrete = blank.rows, blank.leaf.domain.discrete
-    target = blank.leaf.link(rows.value)[0]
+def first_draft(draft: Draft[Numeric], warp: Spline | None = None, networks: bool = True) -> Draft[Numeric]:
+    """Fit the location and a constant scale from scratch, after warping the value if a warp is given."""
+    rows, is_discrete = draft.rows, draft.leaf.domain.discrete
+    target = draft.leaf.link(rows.value)[0]
     target = target if warp is None else warp(target)[0]
-    search = Search(blank.search.generator)
-    plain = problem = Problem(blank.inputs, target, rows.counts, rows.total)
+    search = Search(draft.search.generator)
+    plain = problem = Problem(draft.inputs, target, rows.counts, rows.total)
     fit = fit_line(problem)
     for _ in range(3):
         problem = _without_outliers(plain, fit.prediction)
@@ -54,10 +54,10 @@ def first_draft(blank: Draft[Numeric], warp: Spline | None = None, networks: boo
     fit = search.fit(problem, networks)
 
     variance = problem.variance(problem.squared_error(fit.prediction), fit.freedom)
-    variance += is_discrete * (0.1 / blank.leaf.link.spread) ** 2
+    variance += is_discrete * (0.1 / draft.leaf.link.spread) ** 2
     log_scale = Regressor.constant(target.new_tensor(math.log(variance) / 2 - optimism(fit.freedom, rows)))
     max_steps = 10 if is_discrete or warp is not None else 0
-    return replace(blank, search=search).located(fit, max_steps, log_scale=log_scale, warp=warp)
+    return replace(draft, search=search).located(fit, max_steps, log_scale=log_scale, warp=warp)
 
 
 def optimism(freedom: float, rows: Rows) -> float:

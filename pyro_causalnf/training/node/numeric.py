@@ -24,23 +24,23 @@ _NEGLIGIBLE_SHARE = 0.01
 _MOST_FREEDOM_PER_ROW = 0.17
 # How many times the information of least squares a shape must give before it may move the location off the mean.
 _WORTHWHILE_EFFICIENCY = 1.6
+_MOST_ROWS_TO_TRY_LINKS_FULLY = 3000
 # A node with less noise than this is a function of its parents.
 _LOG_SCALE_OF_ROUNDING = -14.0
 
 
 def fit_numeric(domain: Domain, parents: Mapping[str, Domain], rows: Rows, generator: torch.Generator) -> Mechanism:
     """Choose the stages of a `Numeric` mechanism and fit them."""
-    blank = _blank(domain, parents, rows, generator)
-    draft = first_draft(blank)
+    draft = _start(domain, parents, rows, generator)
     has_noise = draft.leaf.log_scale.affine.weight[0] > _LOG_SCALE_OF_ROUNDING
     if has_noise and draft.location_freedom < _MOST_FREEDOM_PER_ROW * rows.total:
-        draft = _straightened(_with_noise(blank, draft))
+        draft = _straightened(_with_noise(draft))
         draft = draft if draft.leaf.shape is None else leaning(draft)
 
     if domain.discrete or not _shape_hardly_helps(draft):
         return _finished(draft, domain)
     base = _finished(draft.changed("mean", shape=None), domain)
-    noise_draft = first_draft(_blank(Domain(), {}, noise_rows(base, rows), generator))
+    noise_draft = _start(Domain(), {}, noise_rows(base, rows), generator)
     reshaped = Reshaped(base, shaped(noise_draft).finished())
     reshaped.history = [*draft.leaf.history, ("mean", rows.mean_log_density(reshaped))]
     return reshaped
@@ -72,32 +72,34 @@ def _finished(draft: Draft[Numeric], domain: Domain) -> Numeric:
     return leaf
 
 
-def _blank(domain: Domain, parents: Mapping[str, Domain], rows: Rows, generator: torch.Generator) -> Draft[Numeric]:
-    """Make an unfitted draft with the link that a quick fit prefers."""
+def _start(domain: Domain, parents: Mapping[str, Domain], rows: Rows, generator: torch.Generator) -> Draft[Numeric]:
+    """Make the first draft, with the link that suits the rows."""
     is_fine = domain.discrete and rows.value.unique(return_counts=True)[1].max() < _NEGLIGIBLE_SHARE * len(rows)
     fitted_domain, inputs, zero = Domain() if is_fine else domain, rows.inputs(parents), rows.value.new_zeros(())
-    blanks = [
-        Draft.of(
-            Numeric(inputs, fitted_domain, link, Regressor.constant(zero), Regressor.constant(zero)), rows, generator
-        )
+    leaves = [
+        Numeric(inputs, fitted_domain, link, Regressor.constant(zero), Regressor.constant(zero))
         for link in links(domain, rows)
     ]
-    if len(blanks) == 1:
-        return blanks[0]
+    is_quick = len(leaves) > 1 and len(rows) > _MOST_ROWS_TO_TRY_LINKS_FULLY
+    drafts = [first_draft(Draft.of(leaf, rows, generator), networks=not is_quick) for leaf in leaves]
+    if len(drafts) == 1:
+        return drafts[0]
     # A learnt shape can make either link fit, so a tie goes to the one under which the noise is more nearly normal.
-    drafts = sorted((first_draft(blank, networks=False) for blank in blanks), key=lambda draft: -draft.score)
-    link = Draft.or_richer(*(shaped(draft, max_steps=5) for draft in drafts)).leaf.link
-    return next(blank for blank in blanks if blank.leaf.link == link)
+    straight, logarithmic = drafts
+    favourite, other = (logarithmic, straight) if logarithmic.score > straight.score + 5 else (straight, logarithmic)
+    challenger = shaped(other, max_steps=5)
+    draft = other if shaped(favourite, max_steps=5).or_richer(challenger) is challenger else favourite
+    return first_draft(draft) if is_quick else draft
 
 
-def _with_noise(blank: Draft[Numeric], plain: Draft[Numeric]) -> Draft[Numeric]:
+def _with_noise(plain: Draft[Numeric]) -> Draft[Numeric]:
     """Grow the noise on the value as it is and, if that looks promising, on a warped value too."""
     straight = scaled(plain)
     # Noise that went through a nonlinearity shows up as spread that varies with the location.
     warp, promise = (None, 0.0) if straight is plain else Residuals(plain).steadying_warp()
     if warp is None or promise < (straight.score - plain.score) / 4:
         return _refined(shaped(straight))
-    warped = first_draft(blank, warp)
+    warped = first_draft(plain, warp)
     warped = scaled(warped.or_better(warped.relocated(known_variance=plain.leaf.domain.discrete)))
     straight, warped = shaped(straight), shaped(warped)
     if abs(straight.score - warped.score) > 10 + 0.005 * plain.rows.total:
