@@ -25,17 +25,18 @@ def fit_curves(problem: Problem, line: Fit, sparse: bool) -> list[Fit]:
     """Return those richer fits that the evidence clearly prefers to `line`, which `fit_line` gave."""
     polynomial = monomials(problem, problem.target - line.prediction)
     basis = _Basis(problem, polynomial + curves(problem), sparse)
-    bar = basis.plainest().log_evidence
+    # The more rows there are, the more plainly a curve that matters shows, so the higher the bar can be.
+    bar = basis.plainest().log_evidence + math.log(problem.num_rows + 1) / 2
     ridges = []
     # Picking suits a few strong features. Pooling, with one penalty for each sort, suits many weak ones.
-    if len(problem.inputs) > 2 and (pooled := basis.tune(basis.groups(pooled=True))).log_evidence > bar + 4:
+    if len(problem.inputs) > 2 and (pooled := basis.tune(basis.groups(pooled=True))).log_evidence > bar + 1.5:
         ridges.append(pooled)
     groups = basis.groups(pooled=False)
     for count in sorted({sum(basis.sizes[: 1 + len(polynomial)]), sum(basis.sizes)}):
         ridge = basis.tune(groups, count)
         num_picked = int(groups.most[groups.index[ridge.kept].unique()].isinf().sum())
         by_chance = num_picked * math.log(int(groups.index[count - 1]) + 1) / 2
-        if num_picked and ridge.log_evidence > bar + 2.5 + by_chance:
+        if num_picked and ridge.log_evidence > bar + by_chance:
             ridges.append(ridge)
     return [basis.fit(ridge) for ridge in ridges]
 
