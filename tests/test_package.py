@@ -1,0 +1,73 @@
+"""Promises about the package as a whole."""
+
+import ast
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PACKAGE = ROOT / "pyro_causalnf"
+LAYERS = (
+    "errors seeding inference_data paper_scms graph noise mechanisms flows handlers scm training tables estimators "
+    "diagnostics plots model preprocessing __init__"
+)
+
+IMPORT_CHECK = """
+import random, sys
+import numpy, pandas, pyro, torch
+
+def settings():
+    return (
+        torch.get_default_dtype(), torch.get_num_threads(), torch.is_grad_enabled(), pyro.settings.get(),
+        torch.distributions.Distribution._validate_args, torch.get_rng_state().tolist(), numpy.geterr(),
+        numpy.random.get_state()[1].tolist(), random.getstate(), list(pyro.get_param_store().keys()),
+    )
+
+before = settings()
+import pyro_causalnf
+assert settings() == before
+loaded = {"arviz", "matplotlib", "sklearn", "zuko", "chirho"} & set(sys.modules)
+assert not loaded, loaded
+"""
+
+
+def imported_names(path):
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+
+
+def test_imports_go_one_way_and_pandas_stays_out_of_the_tensor_layers():
+    rank = LAYERS.split().index
+    for path in PACKAGE.rglob("*.py"):
+        layer = Path(path.relative_to(PACKAGE).parts[0]).stem
+        for name in imported_names(path):
+            top, *rest = name.split(".")
+            assert top != "pyro_causalnf" or rank(rest[0]) <= rank(layer), f"{path} imports {name}"
+            assert top != "pandas" or rank(layer) >= rank("tables"), f"{path} imports pandas"
+
+
+def test_importing_changes_no_setting_and_loads_no_optional_library():
+    result = subprocess.run([sys.executable, "-c", IMPORT_CHECK], cwd=ROOT, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+
+
+def first_python_block(page):
+    return re.search(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)[1]
+
+
+def test_the_readme_example_recovers_the_effect_that_it_simulates():
+    names = {}
+    exec(first_python_block("README.md"), names)
+    assert names["effect"].estimate == pytest.approx(2, abs=0.25)
+
+
+def test_the_example_of_a_new_mechanism_runs():
+    names = {}
+    exec(first_python_block("docs/architecture.md"), names)
+    assert names["scm"].nodes == ("visits", "tests")
