@@ -26,9 +26,12 @@ def main() -> None:
             "grade": pd.cut(x + rng.normal(size=n), [-np.inf, 0, 1, np.inf], labels=["low", "mid", "high"]),
             "visits": rng.poisson(3 + 3 * t),
             "pay": (rng.random(n) < 0.5 + 0.2 * t) * rng.gamma(2, 1000, n),
+            "score": x**2 + rng.standard_t(5, n),
+            "dose": np.arcsinh(3 * x + rng.normal(size=n)),
         }
     )
     graph = [("x", "t"), ("x", "y"), ("x", "colour"), ("x", "grade"), ("t", "y"), ("t", "visits"), ("t", "pay")]
+    graph += [("x", "score"), ("x", "dose")]
     model, rows, do = cnf.fit(data, graph, progress=False), data[:8], {"t": True}
     path = Path(__file__).with_name(f"format_{FORMAT_VERSION}.safetensors")
     model.save(path)
