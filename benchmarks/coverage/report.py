@@ -25,6 +25,7 @@ def sections(runs: pd.DataFrame) -> dict[str, str]:
         {
             "Query": text,
             "Design": name,
+            "Studies": part[f"{query}.covers"].count(),
             "Covers, %": 100 * part[f"{query}.covers"].mean(),
             "Mean error": part[f"{query}.error"].mean(),
             "RMSE": _rmse(part[f"{query}.error"]),

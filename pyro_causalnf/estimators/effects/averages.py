@@ -10,7 +10,8 @@ from torch import Tensor
 
 from pyro_causalnf.estimators.effects.population import Population
 from pyro_causalnf.estimators.effects.route import Scenario
-from pyro_causalnf.estimators.effects.worlds import Reading, Simulation
+from pyro_causalnf.estimators.effects.simulation import Simulation
+from pyro_causalnf.estimators.effects.worlds import Reading
 from pyro_causalnf.tables.interventions import at_rows
 from pyro_causalnf.training.dataset import chunks
 
@@ -36,8 +37,9 @@ class Averages:
 
     def deviations(self) -> Tensor:
         """Return independent deviations of shape (count, quantities, groups), whose squares add to the covariance."""
-        variances, axes = torch.linalg.eigh(self.covariance)
-        return (axes * variances.clamp(min=0).sqrt()).T.reshape(-1, *self.mean.shape)
+        unit = _units(self.covariance)
+        variances, axes = torch.linalg.eigh(self.covariance / unit / unit[:, None])
+        return ((axes * variances.clamp(min=0).sqrt()).T * unit).reshape(-1, *self.mean.shape)
 
 
 @dataclass(frozen=True)
@@ -112,9 +114,15 @@ def pooled(imputed: Sequence[Averages], is_fitted: bool) -> Averages:
     covariance = within + between / len(imputed)
     if is_fitted:
         root = Averages(means[0], within, imputed[0].freedom).deviations().flatten(1)
-        whitening = torch.linalg.pinv(root, rtol=1e-6)
+        unit = _units(within)
+        whitening = torch.linalg.pinv(root / unit, rtol=1e-6) / unit[:, None]
         missing, axes = torch.linalg.eigh(whitening.T @ between @ whitening)
         missing = missing.clamp(0, _MOST_MISSING_INFORMATION)
         lost = (axes * (missing / (1 - missing)).sqrt()).T @ root
         covariance = covariance + lost.T @ lost
     return Averages(means.mean(0), covariance, imputed[0].freedom)
+
+
+def _units(covariance: Tensor) -> Tensor:
+    """Return standard deviations to divide by, since dollars beside probabilities would round the latter away."""
+    return covariance.diagonal().abs().sqrt().clamp(min=1e-100)

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.special import ndtr, ndtri
 
 from pyro_causalnf.estimators.effects.question import Question
-from pyro_causalnf.estimators.effects.worlds import Simulation
+from pyro_causalnf.estimators.effects.simulation import Simulation
 from pyro_causalnf.tables.interventions import at_rows
 
 __all__ = ["outcome_quantiles", "read_ranks"]
@@ -55,7 +55,7 @@ def _grid(question: Question) -> Tensor:
     """Place thresholds by the model's own quantiles in each scenario, and on both sides of each atom."""
     population, route = question.filled, question.route
     chosen = population.chosen(_GRID_ROWS)
-    simulation = Simulation.of(question.model, route, question.is_abducted, {})
+    simulation = Simulation.of(question.model, route, question.is_abducted)
     scenarios = [at_rows(do, chosen) for do in question.scenarios]
     worlds = simulation.worlds(population.data[chosen], scenarios, 16 * _GRID_ROWS // len(chosen))
     ranks = ndtr(torch.linspace(-3.3, 3.3, _POINTS_PER_SCENARIO)).to(population.weight)

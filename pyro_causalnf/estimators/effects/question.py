@@ -15,7 +15,8 @@ from pyro_causalnf.estimators.effects.robust import Evidence, robust_averages
 from pyro_causalnf.estimators.effects.route import Route, Scenario
 from pyro_causalnf.estimators.effects.selection import is_selected_on_noise
 from pyro_causalnf.estimators.effects.sieve import Sieve
-from pyro_causalnf.estimators.effects.worlds import Measure, Reading, Simulation, in_each_scenario
+from pyro_causalnf.estimators.effects.simulation import Simulation
+from pyro_causalnf.estimators.effects.worlds import Measure, Reading, in_each_scenario
 from pyro_causalnf.scm.written import WrittenMechanism
 from pyro_causalnf.tables import Do, Table, TableModel
 from pyro_causalnf.tables.interventions import at_rows, keeping_noise
@@ -90,7 +91,7 @@ class Question:
             raise ValueError(f"This query needs {count} averages, and the limit is {MAX_AVERAGES}. Use fewer groups.")
         if not robust:
             return self.from_model(in_each_scenario(measure), is_rough)
-        simulation, draws = Simulation.of(self.model, self.route, False, {}), self.draws(len(self.population))
+        simulation, draws = Simulation.of(self.model, self.route), self.draws(len(self.population))
         sieve = Sieve(self.model, self.route, self.filled)
         imputed = self.imputations([*self.route.held, *self.route.treatments])
         evidence = (Evidence(simulation, sieve, rows, self.scenarios, measure, draws) for rows in imputed)
@@ -113,7 +114,7 @@ class Question:
         return self.imputations([*self.route.held, *self.route.treatments, *self.route.responding[:-1]])
 
     def simulation(self) -> Simulation:
-        """Copy the responding mechanisms, widening the posteriors that counted imputed cells as observed."""
+        """Prepare to answer from the model alone, widening posteriors that counted imputed cells as observed."""
         gaps = self.population.data.gaps() if self.population.is_fitted else {}
         doubt = {}
         for node in self.route.responding:
@@ -122,7 +123,7 @@ class Question:
                 # Each imputed cell is taken to halve its row's information.
                 information = 0.5 ** torch.stack(masks).sum(0)[counted].double()
                 doubt[node] = float(information.mean()) ** -0.5
-        return Simulation.of(self.model, self.route, self.is_abducted, doubt)
+        return Simulation.doubting(self.model, self.route, self.is_abducted, doubt)
 
     def draws(self, rows: int, is_rough: bool = False) -> Draws:
         *mediators, outcome = (self.model.mechanism(node).domain for node in self.route.responding)
@@ -135,9 +136,8 @@ class Question:
         rows = self.filled.whole()
         unseen = rows.data.excluded.get(self.route.outcome, torch.tensor(0)).sum()
         is_large = len(rows) - unseen >= _TELLING_SHARE * self.model.setup.rows
-        return rows.is_documented and (
-            rows.is_fitted or bool(is_large and all(map(rows.varies, self.route.treatments)))
-        )
+        is_varied = all(map(rows.varies, self.route.treatments))
+        return rows.is_documented and (rows.is_fitted or bool(is_large and is_varied))
 
     def _obstacle(self) -> str:
         route = self.route
@@ -145,10 +145,8 @@ class Question:
             return "a treatment depends on a node that responds to another"
         if any(isinstance(self.model.mechanism(node), WrittenMechanism) for node in route.responding):
             return "a hand-written mechanism lies between the treatment and the outcome"
-        gaps = self.population.data.gaps()
-        if unseen := [
-            node for node in (*route.held, *route.treatments, route.outcome) if node in gaps and gaps[node].all()
-        ]:
+        values = self.population.data.values
+        if unseen := [node for node in (*route.held, *route.treatments, route.outcome) if values[node].isnan().all()]:
             return f"the table has no values of {unseen[0]!r}"
         return "the rows were picked by their outcome or a mediator" if self.is_abducted else ""
 

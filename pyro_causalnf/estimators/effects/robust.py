@@ -16,7 +16,8 @@ from pyro_causalnf.estimators.effects.averages import CHUNK_ROWS, Averages, Draw
 from pyro_causalnf.estimators.effects.population import Population
 from pyro_causalnf.estimators.effects.route import Scenario
 from pyro_causalnf.estimators.effects.sieve import Sieve
-from pyro_causalnf.estimators.effects.worlds import Measure, Simulation, in_each_scenario
+from pyro_causalnf.estimators.effects.simulation import Simulation
+from pyro_causalnf.estimators.effects.worlds import Measure, in_each_scenario
 from pyro_causalnf.seeding import seeded
 from pyro_causalnf.tables.interventions import at_rows
 from pyro_causalnf.training.dataset import chunks

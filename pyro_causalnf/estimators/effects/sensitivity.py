@@ -16,7 +16,8 @@ from pyro_causalnf.estimators.effects.population import Population
 from pyro_causalnf.estimators.effects.question import Question
 from pyro_causalnf.estimators.effects.report import Report, comparison
 from pyro_causalnf.estimators.effects.result import Effect, checked_level
-from pyro_causalnf.estimators.effects.worlds import Simulation, Worlds
+from pyro_causalnf.estimators.effects.simulation import Simulation
+from pyro_causalnf.estimators.effects.worlds import Worlds
 from pyro_causalnf.mechanisms.scalar import MonotoneDistribution
 from pyro_causalnf.noise.normal import normal_between, normal_quantile
 from pyro_causalnf.seeding import seeded
@@ -106,7 +107,7 @@ def _effects(question: Question, measure: Outcome, correlations: Iterable[float]
     rows = question.filled[chosen]
     shares = rows.weight / rows.weight.sum()
     scenarios = [at_rows(do, chosen) for do in question.scenarios]
-    worlds = Simulation.of(question.model, route, False, {}).worlds(rows.data, scenarios, _DRAWS // len(chosen))
+    worlds = Simulation.of(question.model, route).worlds(rows.data, scenarios, _DRAWS // len(chosen))
     (treatment,) = route.treatments
     assignment = _monotone(question.model, treatment, rows.data.values)
     own, independent = assignment.noise_at(rows.data.values[treatment], worlds.stratified()), ndtri(worlds.stratified())

@@ -1,8 +1,6 @@
 """What becomes of each row in several worlds that share their noise, with that noise integrated out."""
 
-import copy
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -12,15 +10,12 @@ from torch.special import ndtri
 from pyro_causalnf.estimators.effects.route import Route, Scenario
 from pyro_causalnf.handlers.interventions import intervened_value
 from pyro_causalnf.mechanisms.inflated import WithAtom
-from pyro_causalnf.mechanisms.leaf import Leaf
 from pyro_causalnf.mechanisms.levels import Levels
 from pyro_causalnf.mechanisms.scalar import MonotoneDistribution
 from pyro_causalnf.noise import from_noise, sample_noise, to_noise
-from pyro_causalnf.scm import StructuralModel
-from pyro_causalnf.seeding import seeded
 from pyro_causalnf.training.dataset import Dataset
 
-__all__ = ["Measure", "Reading", "Simulation", "Worlds", "in_each_scenario"]
+__all__ = ["Measure", "Reading", "Worlds", "in_each_scenario"]
 
 Measure = Callable[[Tensor], Tensor]
 """Maps outcomes to the numbers to average, on a new first axis."""
@@ -29,8 +24,6 @@ Reading = Callable[["Worlds"], Tensor]
 """Reads a (quantities, rows) matrix off some worlds."""
 
 Values = Mapping[str, Tensor]
-
-_MAX_DIRECTIONS = 160
 
 
 class Worlds:
@@ -137,63 +130,3 @@ class Worlds:
 def in_each_scenario(measure: Measure) -> Reading:
     """Read each scenario's expected measures."""
     return lambda worlds: torch.cat([worlds.expected(worlds.causes(do), measure) for do in worlds.scenarios])
-
-
-@dataclass(frozen=True)
-class Simulation:
-    """Private copies of the responding mechanisms, and the directions in which their weights are uncertain.
-
-    Attributes:
-        steps: For each leaf, a (directions, weights) matrix. Side by side they are a root of the Laplace covariance.
-    """
-
-    route: Route
-    mechanisms: Mapping[str, torch.nn.Module]
-    steps: Mapping[Leaf, Tensor]
-    abduct: bool
-
-    @classmethod
-    def of(cls, model: StructuralModel, route: Route, abduct: bool, doubt: Mapping[str, float]) -> "Simulation":
-        """Copy the mechanisms. `doubt` widens some nodes' posteriors by a factor."""
-        mechanisms = {node: copy.deepcopy(model.mechanism(node)) for node in route.responding}
-        roots = {
-            leaf: leaf.posterior_root.T * doubt.get(node, 1.0)
-            for node, mechanism in mechanisms.items()
-            for leaf in mechanism.modules()
-            if isinstance(leaf, Leaf) and leaf.posterior_root is not None
-        }
-        if not roots:
-            return cls(route, mechanisms, {}, abduct)
-        steps = torch.block_diag(*roots.values())
-        if (count := len(steps)) > _MAX_DIRECTIONS:
-            # A random subspace holds its share of any quantity's variance, to within a few percent.
-            basis = torch.linalg.qr(torch.randn_like(steps[:, :_MAX_DIRECTIONS])).Q
-            steps = basis.T @ steps * (count / _MAX_DIRECTIONS) ** 0.5
-        parts = steps.split([len(root) for root in roots.values()], 1)
-        return cls(route, mechanisms, dict(zip(roots, parts, strict=True)), abduct)
-
-    @property
-    def num_directions(self) -> int:
-        return len(next(iter(self.steps.values()), ()))
-
-    def worlds(self, data: Dataset, scenarios: Sequence[Scenario], draws: int) -> Worlds:
-        return Worlds(self.mechanisms, self.route, data, scenarios, draws, self.abduct)
-
-    def changes(self, worlds: Worlds, reading: Reading) -> Iterator[Tensor]:
-        """For each direction, yield how a reading changes when the weights move one standard deviation along it."""
-        seed = int(torch.randint(2**31, ()))
-
-        def read() -> Tensor:
-            worlds.forget_posterior()
-            with seeded(seed, worlds.data.device):
-                return reading(worlds)
-
-        read()  # Draws the fresh noise, so that every later call uses the same random numbers.
-        fitted, centre = {leaf: leaf.weights() for leaf in self.steps}, read()
-        for moves in zip(*self.steps.values(), strict=True):
-            for leaf, move in zip(fitted, moves, strict=True):
-                leaf.set_weights(fitted[leaf] + move)
-            change = read() - centre
-            for leaf, weights in fitted.items():
-                leaf.set_weights(weights)
-            yield change

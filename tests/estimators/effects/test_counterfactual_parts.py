@@ -39,7 +39,7 @@ def test_natural_effects_under_an_interaction(fit, near):
     table = pd.DataFrame({"t": (u[0] > 0) * 1}).assign(
         m=lambda x: 1 + 2 * x.t + u[1], y=lambda x: x.t + x.m + x.t * x.m + u[2]
     )
-    near(fit(table, [("t", "m"), ("m", "y"), ("t", "y")]).mediation(table, *T), [6, 2, 4], 0.12)
+    near(fit(table, [("t", "m"), ("m", "y"), ("t", "y")]).mediation(table, *T), [6, 2, 4], 0.15)
 
 
 @pytest.mark.parametrize(

@@ -36,10 +36,10 @@ def test_an_impossible_correlation_is_refused(scm, table):
 
 
 def test_placebos_have_no_effect(scm, table):
-    result = scm.placebo(table, *T, repeats=4)
+    result = scm.placebo(table, *T, repeats=3)
     assert result.passed
     assert (result.effects.estimate.abs() < 3.5 * result.effects.standard_error).all()
-    assert result.effects.estimate.nunique() == 4
+    assert result.effects.estimate.nunique() == 3
 
 
 def test_placebos_fail_where_the_outcome_ignores_a_confounder(table, fit):

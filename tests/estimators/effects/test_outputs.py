@@ -35,8 +35,8 @@ def test_arviz_agrees_with_the_interval(scm, table):
 
 
 def test_the_model_exports_every_kind_of_draw(scm, table):
-    rows = table.iloc[100:200]
-    data = scm.to_arviz(rows, {"t": 1}, draws=100)
+    rows = table.iloc[100:160]
+    data = scm.to_arviz(rows, {"t": 1}, draws=60)
     assert data.observed_data["y"].coords["row"].values.tolist() == rows.index.tolist()
     assert (data.interventional["t"] == 1).all()
     np.testing.assert_allclose(

@@ -205,3 +205,12 @@ def test_a_hidden_confounder_is_refused(table, fit):
 def test_mistakes_are_named(scm, table, options, message):
     with pytest.raises((ValueError, KeyError), match=message):
         scm.effect(table, **{"outcome": "y", "do": {"t": 1}, "versus": {"t": 0}, **options})
+
+
+def test_the_model_alone_allows_for_terms_that_its_fit_left_out(fit):
+    t, noise = np.random.default_rng(7).normal(size=(2, 1000))
+    table = pd.DataFrame({"t": t, "y": t + noise})
+    scm = fit(table, [("t", "y")])
+    assert scm.mechanism("y").describe().startswith("linear")
+    # Were the line known to be right, the slope's standard error would be 1 / sqrt(rows).
+    assert 1.1 < scm.effect(table[["t"]], *T).standard_error * len(table) ** 0.5 < 1.5

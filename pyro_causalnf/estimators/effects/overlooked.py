@@ -1,0 +1,74 @@
+"""Doubt about a mechanism's form, for answers that have no residuals to correct them."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from pyro_causalnf.mechanisms.leaf import Leaf
+from pyro_causalnf.mechanisms.part import Part
+from pyro_causalnf.mechanisms.regressor import Monomials, Term
+from pyro_causalnf.training.regression.evidence import cholesky
+
+__all__ = ["add_overlooked_terms"]
+
+# How large a term the search for a form may have passed over, in its own standard errors. Where the search found
+# curves, more are likely to lie just out of its sight than where it found a line.
+_BESIDE_A_LINE = 0.7
+_BESIDE_CURVES = 2.0
+_MAX_PRODUCTS = 200
+
+
+def add_overlooked_terms(leaf: Leaf, moved: Collection[str], rows: Mapping[str, Tensor]) -> dict[Part, Tensor]:
+    """Give a leaf's location products and powers of the `moved` parents, at zero weight, and say how unsure they are.
+
+    Args:
+        leaf: A private copy with a posterior. Its `posterior_root` does not cover the new terms.
+        moved: The parents that differ between the worlds compared.
+        rows: Values of its parents like those it was fitted to.
+
+    Returns:
+        For each term of the location, a (directions, weights) matrix. Along each direction the old terms make up for
+        the new ones as well as they can, as they did in the fit.
+    """
+    old, inputs = cast(list[Term], list(leaf.location.terms)), leaf.inputs(rows)[0]
+    if leaf.location.is_constant or not (new := _candidates(leaf, moved, inputs)):
+        return {}
+    known, unknown = (torch.cat([term.features(inputs).double() for term in terms]) for terms in (old, new))
+    per_row = _information(leaf) / inputs.shape[1]
+    prior = torch.cat([term.precision for term in old])
+    absorbed = torch.cholesky_solve(per_row * known @ unknown.T, cholesky(per_row * known @ known.T, prior)).T
+    left = unknown - absorbed @ known
+    curvature = per_row * left @ left.T + (absorbed * prior) @ absorbed.T
+    size = _BESIDE_CURVES if len(old) > 1 else _BESIDE_A_LINE
+    root = cholesky(curvature, (curvature.diagonal() + 1e-4 * per_row * inputs.shape[1]) / size**2)
+    steps = torch.linalg.solve_triangular(root, torch.eye(len(root)).to(root), upper=False)
+    leaf.location.terms.extend(new)
+    parts = torch.cat([-steps @ absorbed, steps], 1).split([len(term.weight) for term in (*old, *new)], 1)
+    return dict(zip((*old, *new), parts, strict=True))
+
+
+def _candidates(leaf: Leaf, moved: Collection[str], inputs: Tensor) -> list[Monomials]:
+    owners = [
+        parent for parent, count in zip(leaf.parents, leaf.inputs.num_levels, strict=True) for _ in range(count or 1)
+    ]
+    movers = [index for index, parent in enumerate(owners) if parent in moved]
+    pairs = {(min(i, j), max(i, j)) for i in movers for j in range(len(owners)) if owners[i] != owners[j]}
+    groups: list[Sequence[tuple[int, ...]]] = [sorted(pairs)[:_MAX_PRODUCTS]]
+    groups += [[(index,) * degree for index in movers if len(inputs[index].unique()) > degree] for degree in (2, 3, 4)]
+    box = leaf.inputs.low, leaf.inputs.high
+    return [
+        Monomials(
+            inputs.new_zeros(len(group)), inputs.new_ones(len(group)), torch.tensor(group).T.to(inputs.device), *box
+        )
+        for group in groups
+        if group
+    ]
+
+
+def _information(leaf: Leaf) -> Tensor:
+    """Return the curvature along the location's intercept, which says how many rows' worth the fit has seen."""
+    parts = leaf.parts()
+    place = sum(len(part.weight) for part in parts[: parts.index(leaf.location.affine)])
+    return torch.linalg.pinv(leaf.posterior_root, rtol=1e-14)[:, place].square().sum()
