@@ -16,6 +16,7 @@ __all__ = ["Block", "as_rows", "paired"]
 
 # Covariances take memory in proportion to the square of this.
 _MAX_COLUMNS = 4096
+_CROWD = 0.02
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,16 @@ class Block:
     def emptied(self) -> "Block":
         """Return the same rows with no columns: the context of a prior."""
         return Block(self.rows[:, :0], (0,), ())
+
+    def as_outcome(self) -> "Block":
+        """Drop the bounds that no rows crowd against, since an intervention may well carry the outcome past them."""
+        domains = []
+        for domain, column in zip(self.domains, self.rows.T, strict=True):
+            if domain != Domain() and not domain.discrete:
+                room = torch.minimum(column - domain.lower, domain.upper - column)
+                domain = domain if (room < column.std() / 2).double().mean() > _CROWD else Domain()
+            domains.append(domain)
+        return Block(self.rows, self.shape, tuple(domains))
 
     def as_latent(self, most_levels: int) -> "Block":
         """Make every column a set of levels or a whole line, since prior and encoder must agree on their support."""

@@ -26,7 +26,9 @@ def leaves_structure(part: LinearGaussian | Chain, value: Tensor, context: Tenso
     """
     rows = torch.randperm(len(value), device=value.device)[:most_rows]
     value, context = value[rows], context[rows]
-    noise = _cosines(torch.special.ndtr(part.noise(value, context)).T.float(), 8)
+    noise = part.noise(value, context)
+    # On the rows that a part was fitted to, its noise comes out too narrow if they are few.
+    noise = _cosines(torch.special.ndtr(noise / noise.std(0).clamp(min=1e-6)).T.float(), 8)
     inputs = _cosines(_ranks(join(context, value).T.contiguous()), 6)
     inputs = torch.nn.functional.normalize(inputs - inputs.mean(-1, keepdim=True), dim=-1, eps=1e-2)
     is_read = torch.ones(len(noise), len(inputs), device=value.device).tril(context.shape[1] - 1).bool()

@@ -220,7 +220,7 @@ def _training_blocks(x: Any, y: Any, z: Any) -> tuple[Block, Block, Block]:
     if len(set(counts)) > 1:
         raise ValueError("x, y and z must have the same number of rows, but have {}, {} and {}.".format(*counts))
     whole_number(counts[0], "The number of rows", least=_MIN_ROWS)
-    return treatment, outcome, confounder.as_latent(_MAX_CONFOUNDER_LEVELS)
+    return treatment, outcome.as_outcome(), confounder.as_latent(_MAX_CONFOUNDER_LEVELS)
 
 
 def _repeated(x: Tensor, num_samples: int | None) -> Tensor:

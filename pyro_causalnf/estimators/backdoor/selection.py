@@ -68,11 +68,11 @@ class PartFit:
             return line
         split = Split.of(*self._rows)
         rivals: list[Part] = [self._line(*split.kept)] if line else []
-        # The mixture has no mass for counts or atoms. Otherwise it suits the two roles that integrate a cause out.
-        needs_chain = any(domain.discrete and not domain.levels for domain in domains)
-        chain = self._chain(*split.kept) if needs_chain or self.role in ("prior", "decoder") else None
+        chain = self._chain(*split.kept) if self._suits_mechanisms else None
         rivals += [chain] if chain else []
-        if not chain or (not needs_chain and leaves_structure(chain, *self._rows, _ROWS_TO_DOUBT_A_CHAIN)):
+        # The mixture gives no mass to counts or atoms, so its scores could not be compared there.
+        is_comparable = all(domain.levels or not domain.discrete for domain in domains)
+        if not chain or (is_comparable and leaves_structure(chain, *self._rows, _ROWS_TO_DOUBT_A_CHAIN)):
             rivals.append(self._trained("mixture", split))
         best = _simplest_of_the_best(rivals, split)
         if isinstance(best, Chain):
@@ -119,6 +119,13 @@ class PartFit:
     @property
     def _widths(self) -> tuple[int, int]:
         return len(self.value.domains), len(self.context.domains)
+
+    @property
+    def _suits_mechanisms(self) -> bool:
+        """Mechanisms keep one noise shape, which a posterior seldom does, nor a density with a cause integrated out."""
+        if self.role == "observational":
+            return any(domain.discrete for domain in self.value.domains)
+        return self.role != "encoder"
 
     @property
     def _is_binary(self) -> bool:

@@ -11,6 +11,7 @@ from torch import Tensor
 from pyro_causalnf.estimators.backdoor import parts as forms
 from pyro_causalnf.estimators.backdoor.parts import Adapter, Part
 from pyro_causalnf.estimators.backdoor.parts.base import under
+from pyro_causalnf.seeding import seeded
 from pyro_causalnf.training.tensor_file import read_tensor_file
 
 __all__ = ["parts_from_record", "parts_to_record", "read_record"]
@@ -60,7 +61,9 @@ def parts_from_record(
 ) -> dict[str, Part]:
     """Rebuild the parts, loading weights into `own_parts` where the user supplied the part."""
     try:
-        return {role: _part(role, own, under(role, tensors), own_parts) for role, own in record["parts"].items()}
+        # Building a network draws weights, which must not advance the caller's random stream.
+        with seeded(0):
+            return {role: _part(role, own, under(role, tensors), own_parts) for role, own in record["parts"].items()}
     except (KeyError, TypeError, AttributeError, RuntimeError) as error:
         raise ValueError(f"The saved parts cannot be rebuilt ({type(error).__name__}: {error}).") from error
 
