@@ -7,13 +7,14 @@ from pyro.distributions import Laplace, Normal, StudentT, TorchDistribution
 from torch import Tensor, nn
 
 from pyro_causalnf.errors import unknown
+from pyro_causalnf.flows.pickling import PicklableModule
 
 __all__ = ["Base"]
 
 _FAMILIES = ("normal", "laplace", "student")
 
 
-class Base(nn.Module):
+class Base(PicklableModule):
     """Independent noise per column: standard normal, standard Laplace, or Student-t with four degrees of freedom.
 
     If `learnt`, each column's location, scale and degrees of freedom start there and are trained.

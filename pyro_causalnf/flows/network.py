@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from pyro_causalnf.flows.conditioner import Conditioner
+from pyro_causalnf.flows.pickling import PicklableModule
 from pyro_causalnf.flows.transformers import AffineTransformer
 from pyro_causalnf.flows.triangular import Edits
 from pyro_causalnf.graph import CausalGraph
@@ -33,7 +34,7 @@ class _Group(nn.Module):
         self.register_buffer("parent_index", torch.tensor(parents, dtype=torch.long), persistent=False)
 
 
-class FlowNetwork(nn.Module):
+class FlowNetwork(PicklableModule):
     """Layers of u_i = transformer(x_i; conditioner_i(parents of x_i, context)), listed from values to noise.
 
     Inside, columns lie on the first axis, so that each node's rows are contiguous.

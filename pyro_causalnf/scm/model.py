@@ -1,6 +1,5 @@
 """A structural causal model as a Pyro model."""
 
-import copy
 from collections.abc import Mapping
 from typing import Self
 
@@ -82,8 +81,9 @@ class StructuralModel(MechanismGraph):
         """
         new = _as_mechanism(self.graph, name, mechanism, domain or self.mechanism(name).domain)
         self._check_parents(name, new)
-        model = copy.copy(self)
-        model._modules = dict(self._modules)
+        # `copy.copy` would prepare the weights for pickling, which undoes `register_weights` in the middle of a step.
+        model = object.__new__(type(self))
+        vars(model).update(vars(self), _modules=dict(self._modules))
         model.mechanisms = nn.ModuleList(new if node == name else self.mechanism(node) for node in self.nodes)
         return model
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from pyro_causalnf.errors import listing, unknown
+from pyro_causalnf.flows.pickling import PicklableModule
 from pyro_causalnf.graph import GraphLike, as_graph
 from pyro_causalnf.handlers.interventions import Intervention, as_tensor, broadcast, intervened_value, is_function
 from pyro_causalnf.mechanisms import Mechanism
@@ -23,7 +24,7 @@ Values = Mapping[str, Tensor]
 Do = Mapping[str, Intervention]
 
 
-class MechanismGraph(nn.Module):
+class MechanismGraph(PicklableModule):
     """A DAG with a mechanism at each node, and the sweeps over it.
 
     Sweeps take and return dicts of tensors whose shapes broadcast. Rows lie on the last axis, so an intervention of

@@ -65,6 +65,7 @@ def test_every_weight_gets_a_gradient(flow):
 
 
 def test_copies_made_after_use_agree(flow):
+    pyro.module("flow", flow)
     x = distribution(flow).rsample([3])
     expected = distribution(flow).log_prob(x)
     for other in (pickle.loads(pickle.dumps(flow)), copy.deepcopy(flow)):
