@@ -8,7 +8,7 @@ from pyro.distributions import Delta, Unit
 from pyro.ops.provenance import get_provenance, track_provenance
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
-from torch.distributions import Categorical, Distribution
+from torch.distributions import Categorical, Distribution, constraints
 
 from pyro_causalnf.errors import listing
 from pyro_causalnf.handlers.interventions import as_tensor, broadcast, named, require_possible, support_of
@@ -39,6 +39,9 @@ class _FactualRun(SiteHandler):
         if inner is not None and not msg["is_observed"]:
             msg["value"] = inner.given
         if _is_deterministic(msg):
+            if inner is not None and inner.interventions and name in self.values:
+                # The data say what happened, also at a site that an inner `do` sets to something else.
+                msg["value"] = _site_value(inner, self.values[name], constraints.real)
             return
         site = Site(msg)
         is_observed = name in self.values or msg["is_observed"]
@@ -57,10 +60,7 @@ class _FactualRun(SiteHandler):
 
     def _record(self, site: Site, given: Any) -> Factual:
         name, law = site.name, site.law
-        value = site.subsampled(as_tensor(name, given), len(law.event_shape))
-        shape = broadcast(name, value.shape, law.batch_shape + law.event_shape)
-        require_possible(f"The data for {name!r} holds", value.expand(shape), support_of(law))
-        value = _in_dtype_of(law, value, keep_float=isinstance(given, Tensor)).expand(shape)
+        value = _site_value(site, given, support_of(law))
         if self.has_guesses and (guesses := get_provenance(law.log_prob(value))):
             raise ValueError(
                 f"Site {name!r} depends on {listing(sorted(guesses))}, for which there is no data. Add it, or pass "
@@ -116,6 +116,15 @@ class _CounterfactualRun(SiteHandler):
     def _pyro_intervene(self, msg: Message) -> None:
         super()._pyro_intervene(msg)
         self.diverged = True
+
+
+def _site_value(site: Site, given: Any, support: constraints.Constraint) -> Tensor:
+    """Check data for a site, and give it the site's minibatch, shape and dtype."""
+    name, law = site.name, site.law
+    value = site.subsampled(as_tensor(name, given), len(law.event_shape))
+    shape = broadcast(name, value.shape, law.batch_shape + law.event_shape)
+    require_possible(f"The data for {name!r} holds", value.expand(shape), support)
+    return _in_dtype_of(law, value, keep_float=isinstance(given, Tensor)).expand(shape)
 
 
 def _in_dtype_of(law: Distribution, value: Tensor, keep_float: bool) -> Tensor:

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.distributions import Bernoulli, Categorical, Distribution, constraints
 
-from pyro_causalnf.errors import listing
+from pyro_causalnf.errors import listing, warn
+from pyro_causalnf.mechanisms.scalar import ScalarDistribution
 from pyro_causalnf.noise.wrappers import specimen
 
 __all__ = [
@@ -77,8 +78,8 @@ def intervened_value(
     """
     if isinstance(intervention, Distribution):
         rows = natural.shape[: natural.dim() - len(intervention.event_shape)]
-        law = intervention.expand(broadcast(name, intervention.batch_shape, rows))
-        given: Any = law.rsample() if law.has_rsample else law.sample()
+        lottery = intervention.expand(broadcast(name, intervention.batch_shape, rows))
+        given: Any = lottery.rsample() if lottery.has_rsample else lottery.sample()
     else:
         given = intervention(natural) if is_function(intervention) else intervention
     value = as_tensor(name, given, natural.device)
@@ -88,8 +89,11 @@ def intervened_value(
         return _nearest_level(name, value, levels).to(natural.dtype)
     if natural.is_floating_point():
         value = value.to(natural.dtype)
-    support = _lasting_support(allowed) if isinstance(allowed, Distribution) else constraints.real
+    law = specimen(allowed) if isinstance(allowed, Distribution) else None
+    support = _lasting_support(law)
     require_possible(f"Cannot set {name!r} to", value.expand(shape) if support.event_dim else value, support)
+    if isinstance(law, ScalarDistribution) and not support_of(law).check(value).all():
+        warn(f"{name!r} is set outside the values that its data took, {law.support}. The answer is an extrapolation.")
     return value.to(natural.dtype)
 
 
@@ -118,8 +122,10 @@ def _levels(allowed: Distribution | Sequence[float], device: torch.device) -> Te
     return torch.tensor(allowed, dtype=torch.float64, device=device) if len(allowed) > 1 else None
 
 
-def _lasting_support(law: Distribution) -> constraints.Constraint:
-    """Drop a real site's bounds if they are parameters, as in Uniform(x, x + 1): they go with the old mechanism."""
+def _lasting_support(law: Distribution | None) -> constraints.Constraint:
+    """Drop bounds that were only inferred from data, and those that go with the old mechanism: Uniform(x, x + 1)."""
+    if law is None or isinstance(law, ScalarDistribution):
+        return constraints.real
     support = support_of(law)
     inner = getattr(support, "base_constraint", support)
     movable = any(isinstance(bound, Tensor) for bound in vars(inner).values())

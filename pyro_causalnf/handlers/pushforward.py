@@ -21,6 +21,7 @@ class Pushforward(StructuralDistribution):
     def __init__(self, name: str, natural: Distribution, function: Callable[[Tensor], Tensor]) -> None:
         super().__init__(natural.batch_shape, natural.event_shape, validate_args=False)
         self.name, self.natural, self.function = name, natural, function
+        self.original: Distribution = natural.original if isinstance(natural, Pushforward) else natural
         self.has_rsample = natural.has_rsample
 
     @property
@@ -56,7 +57,7 @@ class Pushforward(StructuralDistribution):
         return log_density + log_slope
 
     def _apply(self, natural: Tensor) -> Tensor:
-        value = intervened_value(self.name, self.function, natural, self.natural)
+        value = intervened_value(self.name, self.function, natural, self.original)
         return torch.broadcast_tensors(value, natural)[0]
 
 

@@ -133,7 +133,8 @@ class Site:
                     value = source.under(law) if is_function(step) else source.like(law)
                 natural = self._natural(law, value)
                 value = intervened_value(self.name, self.subsampled(step, len(law.event_shape)), natural, self.law)
-                value = torch.broadcast_tensors(value, natural)[0]
+                # Only the shape is read, or `render_model` would draw the old parents' edges to the children.
+                value = value.expand(broadcast(self.name, value.shape, natural.shape))
                 source, is_fixed = None, True
         return (law, source.under(law), True) if source else (law, value, is_fixed)
 

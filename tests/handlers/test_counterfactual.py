@@ -152,3 +152,17 @@ def test_mistakes(family, data, error, message):
     for query in (cnf.abduct(pair(family), data), cnf.counterfactual(pair(family), data, {"x": 1.0})):
         with pytest.raises(error, match=message):
             query()
+
+
+def test_an_inner_do_leaves_the_data_as_they_were():
+    def chain():
+        a = pyro.sample("a", dist.Normal(0.0, 1.0))
+        b = pyro.sample("b", dist.Normal(2 * a, 1.0))
+        c = pyro.sample("c", dist.Normal(b, 1.0))
+        return a, b, c, pyro.sample("d", dist.Normal(c, 1.0))
+
+    zeros = dict.fromkeys("abcd", 0.0)
+    for inner, outer in (({"a": 1.0}, {"c": 5.0}), ({"c": 5.0}, {"a": 1.0})):
+        assert cnf.counterfactual(cnf.do(chain, inner), zeros, outer)() == (1, 2, 5, 5)
+    # Rows from an experiment that set c keep it.
+    assert cnf.counterfactual(cnf.do(chain, {"c": 5.0}), zeros | {"c": 5.0, "d": 6.0}, {"a": 1.0})() == (1, 2, 5, 6)

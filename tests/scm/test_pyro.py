@@ -148,3 +148,28 @@ def test_handlers_refuse_what_the_graph_cannot_answer():
     for model in (scm, lambda: pyro.sample("all", scm.joint())):
         with pytest.raises(ValueError, match="'a'"):
             cnf.do(model, {"a": 1.0})()
+
+
+def test_render_model_draws_no_edge_across_an_intervention(chain):
+    parents = get_model_relations(cnf.do(chain, {"b": 1.0}))["sample_sample"]
+    assert "a" not in parents["b"] + parents["c"] and parents["d"] == ["c"]
+
+
+@pytest.mark.parametrize("do", [{"positive": -1.0}, {"count": 2.5}, {"positive": lambda value: value - 1e3}])
+def test_inferred_bounds_do_not_bind_an_intervention(mixed, do):
+    data = mixed.simulate(5)
+    with pytest.warns(cnf.CausalWarning, match=f"'{next(iter(do))}' is set outside"):
+        torch.testing.assert_close(cnf.counterfactual(mixed, data, do)(), mixed.propagate(data, do))
+        assert cnf.do(cnf.do(mixed, do), dict.fromkeys(do, torch.neg))()["y"].isfinite()
+
+
+def test_a_model_trained_by_svi_can_be_pickled(continuous):
+    scm, data = copy.deepcopy(continuous), continuous.joint().sample([5])
+
+    def model():
+        scm.register_weights()
+        with pyro.plate("rows", len(data)):
+            pyro.sample("values", scm.replace("z.1", lambda _: dist.Normal(0.0, 1.0)).joint(), obs=data)
+
+    SVI(model, lambda: None, pyro.optim.Adam({"lr": 0.01}), Trace_ELBO()).step()
+    assert torch.equal(pickle.loads(pickle.dumps(scm)).joint().log_prob(data), scm.joint().log_prob(data))
