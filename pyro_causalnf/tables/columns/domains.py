@@ -12,6 +12,7 @@ __all__ = ["numeric_kind", "wide_domain"]
 
 _MAX_SCALE_LEVELS = 12  # months, and ratings from 0 to 10
 _MAX_ATOMS = 3
+_NEAR = 3  # in standard deviations
 
 
 def numeric_kind(distinct: np.ndarray, counts: np.ndarray) -> Literal["ordinal", "integer", "continuous"]:
@@ -46,13 +47,17 @@ def _natural_bounds(kind: str, distinct: np.ndarray, counts: np.ndarray) -> tupl
     least, greatest = distinct[0], distinct[-1]
     if least < 0:
         return -math.inf, math.inf
-    spread = math.sqrt(np.average((distinct - np.average(distinct, weights=counts)) ** 2, weights=counts))
-    if kind == "continuous" and 0 <= 1 - greatest <= (2 if least <= spread else 1) * spread:
+    centred = distinct - np.average(distinct, weights=counts)
+    spread = math.sqrt(np.average(centred**2, weights=counts))
+    if kind == "continuous" and 0 <= 1 - greatest <= _NEAR * spread:
         return 0, 1
-    crowds_100 = greatest <= 100 and counts[distinct >= 100 - 0.1 * spread].sum() >= max(5, 0.005 * counts.sum())
+    # Much that is no percentage happens to stay under 100, so this bound needs more evidence.
+    crowds_100 = greatest <= 100 and counts[distinct >= 100 - spread / 2].sum() >= max(5, 0.005 * counts.sum())
     if crowds_100:
         return 0, 100
-    return (0 if least <= (3 if kind == "integer" else 1) * spread else -math.inf), math.inf
+    # A symmetric measurement may be positive by luck, so it must come nearer than one that leans away from 0.
+    leans = np.average((centred / spread) ** 3, weights=counts) > 2 * math.sqrt(6 / counts.sum())
+    return (0 if least <= (_NEAR if leans or kind == "integer" else 1) * spread else -math.inf), math.inf
 
 
 def _atoms(distinct: np.ndarray, counts: np.ndarray) -> set[float]:
