@@ -90,3 +90,9 @@ def test_an_edge_whose_ends_are_never_seen_together_warns(chain):
     data = pd.concat([chain[["a"]][:30], chain[["b"]][30:60]])
     with pytest.warns(cnf.CausalWarning, match="'a' and 'b' are both observed in only 0 rows"):
         cnf.fit(data, [("a", "b")], progress=False)
+
+
+@pytest.mark.parametrize("b", [3.0, 9.0, 11.0])
+def test_the_posterior_is_found_far_in_a_tail(chain_model, b):
+    a = chain_model.impute({"b": b}, num_samples=400, seed=0)["a"]
+    assert a.mean() == pytest.approx(0.4 * b, abs=0.15) and a.std() == pytest.approx(0.2**0.5, abs=0.07)

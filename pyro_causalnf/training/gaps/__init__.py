@@ -3,6 +3,6 @@
 from pyro_causalnf.training.gaps.em import expectation_maximisation, starting_rows
 from pyro_causalnf.training.gaps.marginal import marginal_log_prob
 from pyro_causalnf.training.gaps.pattern import Pattern
-from pyro_causalnf.training.gaps.posterior import Chains, complete
+from pyro_causalnf.training.gaps.posterior import complete
 
-__all__ = ["Chains", "Pattern", "complete", "expectation_maximisation", "marginal_log_prob", "starting_rows"]
+__all__ = ["Pattern", "complete", "expectation_maximisation", "marginal_log_prob", "starting_rows"]

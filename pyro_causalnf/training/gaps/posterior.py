@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.distributions import Distribution
+from torch.distributions import Distribution, Laplace
 
-from pyro_causalnf.mechanisms.scalar import MonotoneDistribution
+from pyro_causalnf.mechanisms.scalar import MonotoneDistribution, normal_log_density
 from pyro_causalnf.noise import from_noise, to_noise
 from pyro_causalnf.scm import StructuralModel
 from pyro_causalnf.training.dataset import Dataset, chunks
@@ -17,6 +17,8 @@ __all__ = ["Chains", "complete"]
 
 # Step sizes in units of a node's noise, for cells that the rest of their row pins down.
 _SMALL_WIDTHS = (0.3, 0.06, 0.01)
+# Fresh candidates come from heavier tails than the noise's, so that they reach the posterior of an unusual row.
+_WIDE_SCALE = 1.5
 _CANDIDATES = 8
 _FIRST_CANDIDATES = 64
 _FEW_CHOICES = 12
@@ -150,15 +152,21 @@ class Chains:
         if law.has_enumerate_support:
             levels = law.enumerate_support().to(value.dtype)
             return levels, law.log_prob(levels).to(value.dtype, copy=True)
+        if not isinstance(law, MonotoneDistribution):
+            candidates = torch.cat([value[None], law.sample(torch.Size([count])).to(value.dtype)])
+            return candidates, torch.zeros_like(candidates)
+        current = to_noise(law, value)
         if width == 1:
-            fresh = law.sample(torch.Size([count])).to(value.dtype)
+            wide = Laplace(0.0, current.new_tensor(_WIDE_SCALE), validate_args=False)
+            noise = torch.cat([current[None], wide.sample(torch.Size([count, len(value)]))])
+            score = normal_log_density(noise) - wide.log_prob(noise)
         else:
             # Two steps that each keep the standard normal make the candidates exchangeable with the current value.
             keep = math.sqrt(1 - width**2)
-            centre = keep * to_noise(law, value) + width * torch.randn_like(value)
-            fresh = from_noise(law, keep * centre + width * torch.randn_like(value.expand(count, -1)))
-        candidates = torch.cat([value[None], fresh])
-        return candidates, torch.zeros_like(candidates)
+            centre = keep * current + width * torch.randn_like(current)
+            noise = torch.cat([current[None], keep * centre + width * torch.randn_like(current.expand(count, -1))])
+            score = torch.zeros_like(noise)
+        return torch.cat([value[None], from_noise(law, noise[1:])]), score.to(value.dtype)
 
     def _gather(self, node: str, rows: Tensor) -> dict[str, Tensor]:
         return {parent: self._values[parent][rows] for parent in self.model.mechanism(node).parents}
