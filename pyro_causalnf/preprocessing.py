@@ -69,5 +69,5 @@ class ExogenousFeatures(TransformerMixin, BaseEstimator):
         return self._names
 
     def _features(self, table: Table) -> Table:
-        sensitive = self.sensitive if isinstance(self.sensitive, list) else [self.sensitive]
+        sensitive = self.sensitive if isinstance(self.sensitive, list | tuple) else [self.sensitive]
         return exogenous_features(self.scm_, table, sensitive, discrete=self.discrete, seed=self.seed)

@@ -1,6 +1,6 @@
 """Accept a graph in the forms people have it."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import TypeAlias
 
 import networkx as nx
@@ -25,7 +25,7 @@ def as_graph(graph: GraphLike, *, cycles: Cycles = "error") -> CausalGraph:
             "An adjacency matrix needs its orientation stated: use CausalGraph.from_adjacency(matrix, nodes, "
             "rows='causes') if matrix[i, j] means i -> j, or rows='effects' if it means j -> i."
         )
-    if isinstance(graph, str | Mapping) or not isinstance(graph, Iterable):
+    if isinstance(graph, str | dict) or not isinstance(graph, Iterable):
         raise TypeError(
             f"Cannot read a {type(graph).__name__} as a graph. Pass a list of (cause, effect) pairs, "
             "a networkx DiGraph, a CausalGraph, or the result of read_graph."

@@ -121,6 +121,7 @@ def _remedy(declared: Declaration, fitted: Condensation, targets: set[Node], out
             f"Fit again on graph.with_order([{listing(order, limit=len(order))}])."
         )
     return (
-        "The effect is not identified by adjusting for observed nodes. Measure a variable on that path, ask only "
-        "about other nodes (outcomes=[...]), or change the graph if you can rule the hidden cause out."
+        "The effect is not identified by adjusting for observed nodes, and the model tries no other formula, such as "
+        "the front door. Measure a variable on that path, ask only about other nodes (outcomes=[...]), or change the "
+        "graph if you can rule the hidden cause out."
     )

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
+from pandas.api.types import is_list_like
 from torch import Tensor
 from torch.distributions import Distribution
 
@@ -186,7 +187,7 @@ def _noise_labels(model: TableModel, node: str) -> list[Hashable]:
 def _wanted(model: TableModel, outcomes: Iterable[Hashable] | None) -> list[str]:
     if outcomes is None:
         return list(model.schema.columns)
-    if not (nodes := list(map(model.schema.node, [outcomes] if isinstance(outcomes, str) else outcomes))):
+    if not (nodes := list(map(model.schema.node, outcomes if is_list_like(outcomes) else [outcomes]))):
         raise ValueError("outcomes must name at least one node.")
     return list(dict.fromkeys(nodes))
 

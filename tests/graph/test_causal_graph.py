@@ -114,3 +114,7 @@ def test_an_adjacency_table_brings_its_labels():
 def test_mistakes_are_named(attempt, error, message):
     with pytest.raises(error, match=message):
         attempt()
+
+
+def test_the_edges_of_a_networkx_graph_are_an_edge_list():
+    assert as_graph(nx.DiGraph([("b", "a")]).edges).edges == (("b", "a"),)

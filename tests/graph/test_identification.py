@@ -179,3 +179,8 @@ def test_paths_are_split_only_where_they_are_causal(text, causal):
     else:
         with pytest.raises(UnidentifiedError, match="by path"):
             graph.check_paths(["t"], "y")
+
+
+def test_the_front_door_is_not_called_unidentifiable():
+    with pytest.raises(UnidentifiedError, match="tries no other formula, such as the front door"):
+        CausalGraph([("t", "m"), ("m", "y")], bidirected=[("t", "y")]).check_intervention(["t"], ["y"])

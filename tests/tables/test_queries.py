@@ -187,3 +187,8 @@ def test_polars_in_polars_out(mixed, mixed_model):
     assert model.impute(data[:2], num_samples=3)["draw"].to_list() == [0, 1, 2] * 2
     for table in (pl.from_pandas(mixed), pa.Table.from_pandas(mixed)):
         np.testing.assert_allclose(mixed_model.log_prob(table).to_numpy(), mixed_model.log_prob(mixed))
+
+
+def test_one_outcome_can_be_an_integer_label(chain):
+    scm = cnf.fit(chain.set_axis(range(4), axis=1).head(50), [(0, 1)], progress=False)
+    assert scm.sample(2, outcomes=1).columns.tolist() == [1]

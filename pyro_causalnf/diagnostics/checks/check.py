@@ -1,9 +1,7 @@
 """Check a fitted model against a table."""
 
-import math
 from typing import Any
 
-import numpy as np
 import pandas as pd
 import torch
 
@@ -13,6 +11,7 @@ from pyro_causalnf.diagnostics.checks.report import Checks
 from pyro_causalnf.errors import listing
 from pyro_causalnf.seeding import seeded
 from pyro_causalnf.tables import Table, TableModel
+from pyro_causalnf.tables.recognition import is_fitted_table
 from pyro_causalnf.training.dataset import Dataset
 from pyro_causalnf.training.gaps import complete
 
@@ -59,7 +58,7 @@ def check(
         if absent := [node for node, gaps in table.gaps().items() if gaps.all()]:
             raise KeyError(f"The check needs values of every node, but the table has none for {listing(absent)}.")
         observed = _sampled(table)
-        held_out = not _is_training_table(model, table) if held_out is None else held_out
+        held_out = not is_fitted_table(model, table) if held_out is None else held_out
         filled = complete(model, observed)
         noise = NoiseTests(model, filled)
         fit = held_out_fit(model, observed, filled, cross_validate=not held_out)
@@ -79,19 +78,6 @@ def _sampled(table: Dataset) -> Dataset:
         thinned = "" if table.weight is None else " after thinning by weight"
         raise ValueError(f"The check needs at least {MIN_ROWS} rows, but has {len(rows)}{thinned}.")
     return Dataset(table.values, None, table.excluded)[rows[:MAX_ROWS]]
-
-
-def _is_training_table(model: TableModel, table: Dataset) -> bool:
-    """Compare the table with all that the model remembers of its own: its length, ranges and shares of levels."""
-    if len(table) != model.setup.rows:
-        return False
-    for node, values in table.values.items():
-        column, shown = model.schema.columns[node], values[~values.isnan()]
-        if column.shares and not math.isclose(shown.mean(), np.dot(column.shares, column.domain.levels), abs_tol=1e-9):
-            return False
-        if column.kind in ("continuous", "integer") and tuple(map(float, shown.aminmax())) != column.span:
-            return False
-    return True
 
 
 def _judged(tests: pd.DataFrame, alpha: float) -> pd.DataFrame:

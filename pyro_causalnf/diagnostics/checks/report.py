@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 import numpy as np
 import pandas as pd
 
-__all__ = ["TESTS", "Checks"]
+__all__ = ["Checks"]
 
-TESTS = ("calibration", "parents", "other nodes", "other noises")
+_TESTS = ("calibration", "parents", "other nodes", "other noises")
 _PRINTED_FINDINGS = 10
 
 
@@ -51,7 +51,7 @@ class Checks:
         """Tabulate per node the fit, the least adjusted p-value of each kind of test, and whether any is flagged."""
         least = self.tests.pivot_table("adjusted_p", "node", "test", aggfunc="min")
         flagged = self.fit.index.isin(self.tests.loc[self.tests["flagged"], "node"])
-        return self.fit.join(least.reindex(columns=list(TESTS))).assign(flagged=flagged)
+        return self.fit.join(least.reindex(columns=list(_TESTS))).assign(flagged=flagged)
 
     def __repr__(self) -> str:
         findings = [f"- {finding}" for finding in self.findings]
