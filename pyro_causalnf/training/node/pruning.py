@@ -58,7 +58,8 @@ def _select(gram: Tensor, targets: Tensor, num_forced: int) -> Tensor:
     """Take the first features, then greedily more, until the functions with weights `targets` err by under one."""
     floor = _JITTER * gram.diagonal() + _TINY
     remaining, matches = gram.clone(), gram @ targets
-    error, kept = float((targets * matches).sum()), []
+    error = float((targets * matches).sum())
+    kept: list[int] = []
     while len(kept) < len(gram) and (len(kept) < num_forced or error > 1):
         gains = matches.square().sum(1) / (remaining.diagonal() + floor)
         gains[kept] = -1
