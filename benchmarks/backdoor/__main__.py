@@ -11,8 +11,8 @@ from pyro_causalnf import CausalWarning
 STUDIES = {
     "paper": paper_schedule.run,
     "linear": linear.run,
+    "small": linear.run_small,
     "nonlinear": nonlinear.run,
-    "encoders": nonlinear.run_encoders,
     "pitfall": pitfall.run,
     "mnist": mnist.run,
     "xray": xray.run,

@@ -10,7 +10,7 @@ from benchmarks.backdoor.linear_problem import LinearProblem, least_squares_log_
 from benchmarks.backdoor.paper_schedule import ROWS
 from benchmarks.backdoor.report import mean_error, publish_tables, save_figure
 
-__all__ = ["run"]
+__all__ = ["run", "run_small"]
 
 DIMENSIONS = (1, 2, 5, 10, 15, 25, 50)
 STYLES = {"Naive sampling": "o-", "Phase one only": "o-", "Default": "o-", "Least squares": "k:"}
@@ -58,5 +58,8 @@ def run():
     panels[0].set_ylabel("Mean absolute error, nats")
     panels[1].legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
     save_figure(figure, "sweep")
-    small = [small_table(*size) for size in [(5, 100), (15, 200), (15, 2000), (50, 500), (50, 5000)]]
-    publish_tables(inside=inside, outside=outside, small=small)
+    publish_tables(inside=inside, outside=outside)
+
+
+def run_small():
+    publish_tables(small=[small_table(*size) for size in [(5, 100), (15, 200), (15, 2000), (50, 500)]])

@@ -1,12 +1,12 @@
-"""Default arguments on the nonlinear problems, and what each stage of the encoder's training adds."""
+"""Default arguments on the nonlinear problems."""
 
 import time
 
 import pyro_causalnf as cnf
 from benchmarks.backdoor.nonlinear_problems import PROBLEMS
-from benchmarks.backdoor.report import encoder_variants, mean_error, publish_tables
+from benchmarks.backdoor.report import mean_error, publish_tables
 
-__all__ = ["run", "run_encoders"]
+__all__ = ["run"]
 
 ROWS, TEST_ROWS = 50_000, 500
 
@@ -17,8 +17,8 @@ def held_out(problem):
         yield x, y, problem.log_prob(y, x)
 
 
-def score(name, rows):
-    (x, y, z), start = PROBLEMS[name].sample(rows, seed=1), time.process_time()
+def score(name):
+    (x, y, z), start = PROBLEMS[name].sample(ROWS, seed=1), time.process_time()
     # The observational part is fitted last, so leaving it out changes no error.
     vba = cnf.VariationalBackdoor(observational=None).fit(x=x, y=y, z=z)
     seconds = time.process_time() - start
@@ -38,17 +38,5 @@ def score(name, rows):
 def run():
     records = []
     for name in PROBLEMS:
-        records.append(score(name, ROWS))
+        records.append(score(name))
         publish_tables(nonlinear=records)
-    publish_tables(nonlinear_small=[score(name, 1000) for name in list(PROBLEMS)[:3]])
-
-
-def run_encoders():
-    problem, records = PROBLEMS["uniform, square"], []
-    (x, y, z), (do, outcome, truth) = problem.sample(ROWS, seed=1), next(held_out(problem))
-    vba = cnf.VariationalBackdoor(observational=None).fit(x=x, y=y, z=z, simulate=False, refine_steps=0)
-    for name, variant in encoder_variants(vba, x, y):
-        bound = variant.bound(outcome, do)
-        error, effective = mean_error(bound.log_prob, truth), float(bound.effective_samples.median())
-        records.append({"Encoder fitted to": name, "Error": error, "Median ESS": effective})
-    publish_tables(encoders=records)

@@ -12,7 +12,8 @@ from pyro_causalnf.estimators.backdoor.parts.linear import correlation
 
 __all__ = ["leaves_structure", "warn_if_no_overlap"]
 
-_FALSE_ALARMS = 0.05
+# A false alarm costs only time, but for a wide part that is minutes.
+_FALSE_ALARMS = 0.001
 _MAX_PAIRED_INPUTS = 128
 _RANK_KNOTS = 127
 _MAX_LEVERAGE = 10.0
