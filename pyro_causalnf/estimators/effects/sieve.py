@@ -17,7 +17,7 @@ __all__ = ["Sieve"]
 # The plausible error in each block of features, in standard deviations of the outcome's noise.
 _ERROR = 0.3
 # Along a numeric treatment: the error per feature that the search for a form would overlook, in standard errors.
-_OVERLOOKED = 1.0
+_OVERLOOKED = 1.5
 # For features whose error the data should settle alone.
 _FREE = 10.0
 _WAVES = 48
