@@ -161,11 +161,16 @@ class Numeric(Leaf):
         stages.append(Standardise(location, bounded(self.log_scale).clamp(*self.log_scale_range)))
         if self.shape is not None:
             stages.append(self.shape)
-            if self.skew is not None or self.lightness is not None:
+            if self.leans:
                 stages.append(Lean(bounded(self.skew).clamp(-2, 2), bounded(self.lightness).clamp(-1, 1), _TAIL_EDGE))
             stages.append(LogTails(_TAIL_EDGE))
         family = Rounded if self.domain.kind == "integer" else Continuous
         return family(stages, self.domain, batch_shape, location)
+
+    @property
+    def leans(self) -> bool:
+        """Whether the shape of the noise depends on the parents."""
+        return self.skew is not None or self.lightness is not None
 
     def describe(self) -> str:
         traits = {
@@ -173,6 +178,6 @@ class Numeric(Leaf):
             "varying spread": not self.log_scale.is_constant,
             "normal noise": self.shape is None,
             "learnt noise shape": self.shape is not None,
-            "varying shape": self.skew is not None or self.lightness is not None,
+            "varying shape": self.leans,
         }
         return ", ".join([self.location.describe()] * bool(self.parents) + [name for name in traits if traits[name]])

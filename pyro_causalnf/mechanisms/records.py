@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from pyro_causalnf.mechanisms.base import Mechanism
+from pyro_causalnf.mechanisms.centred import Centred
 from pyro_causalnf.mechanisms.cumulative import Cumulative, Cutpoints
 from pyro_causalnf.mechanisms.domain import Domain
 from pyro_causalnf.mechanisms.inflated import Inflated
@@ -24,7 +25,7 @@ from pyro_causalnf.mechanisms.stepwise import Stepwise
 
 __all__ = ["from_record", "to_record"]
 
-_MECHANISMS = (Cumulative, Inflated, Numeric, Reshaped, Stepwise)
+_MECHANISMS = (Centred, Cumulative, Inflated, Numeric, Reshaped, Stepwise)
 _COMPONENTS = (Affine, Cutpoints, Domain, Inputs, Link, Monomials, Regressor, Ridges, Spline)
 _CLASSES: dict[str, type] = {cls.__name__: cls for cls in _MECHANISMS + _COMPONENTS}
 

@@ -69,6 +69,16 @@ def test_noise_inside_a_nonlinearity_is_abducted_there():
     assert abs(scm.counterfactual(table, {"a": 1.0}).b - expected).mean() < abs(additive - expected).mean() / 5
 
 
+@pytest.mark.parametrize("seed", range(2))
+def test_a_treatment_that_flips_the_skew_keeps_its_mean_effect(seed):
+    rng = np.random.default_rng(seed)
+    t = rng.integers(2, size=4000)
+    table = pd.DataFrame({"t": t, "y": t + (rng.gamma(2, size=len(t)) - 2) * np.where(t, 1, -0.6)})
+    scm = cnf.fit(table, [("t", "y")], progress=False)
+    treated, untreated = (scm.sample(100_000, {"t": value}, seed=0).y.mean() for value in (1, 0))
+    assert treated - untreated == pytest.approx(table.y[t == 1].mean() - table.y[t == 0].mean(), abs=0.03)
+
+
 def test_posterior_draws_spread_like_the_least_squares_standard_error():
     table = chain(0, rows=500)
     rows = Rows({"a": torch.tensor(table.a.values)}, torch.tensor(table.b.values))

@@ -7,13 +7,14 @@ from functools import partial
 import torch
 
 from pyro_causalnf.mechanisms import Domain, Mechanism
+from pyro_causalnf.mechanisms.centred import Centred
 from pyro_causalnf.mechanisms.inflated import Inflated
 from pyro_causalnf.mechanisms.leaf import Leaf
 from pyro_causalnf.mechanisms.reshaped import Reshaped
 from pyro_causalnf.mechanisms.stepwise import Stepwise
 from pyro_causalnf.training.node.levels import BINARY, fit_cumulative, fit_levels, step_rows
 from pyro_causalnf.training.node.newton import Batches, Reduce, maximise
-from pyro_causalnf.training.node.numeric import fit_numeric, noise_rows
+from pyro_causalnf.training.node.numeric import error_rows, fit_numeric, noise_rows
 from pyro_causalnf.training.node.rows import Rows
 
 __all__ = ["fit_mechanism", "refit_mechanism"]
@@ -56,6 +57,9 @@ def refit_mechanism(mechanism: Mechanism, batches: Batches, reduce: Reduce | Non
     elif isinstance(mechanism, Inflated):
         refit_mechanism(mechanism.gate, _mapped(partial(_gate_rows, mechanism.domain), batches), reduce)
         refit_mechanism(mechanism.rest, _mapped(partial(_rest_rows, mechanism.domain), batches), reduce)
+    elif isinstance(mechanism, Centred):
+        refit_mechanism(mechanism.base, batches, reduce)
+        refit_mechanism(mechanism.error, _mapped(partial(error_rows, mechanism.base), batches), reduce)
     elif isinstance(mechanism, Reshaped):
         refit_mechanism(mechanism.base, batches, reduce)
         refit_mechanism(mechanism.noise, _mapped(partial(noise_rows, mechanism.base), batches), reduce)

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import torch
 
 from pyro_causalnf.mechanisms import Domain, Mechanism
+from pyro_causalnf.mechanisms.centred import Centred
 from pyro_causalnf.mechanisms.numeric import Numeric
 from pyro_causalnf.mechanisms.regressor import Regressor
 from pyro_causalnf.mechanisms.reshaped import Reshaped
@@ -16,7 +17,7 @@ from pyro_causalnf.training.node.residuals import Residuals
 from pyro_causalnf.training.node.rows import Rows, bulk_range
 from pyro_causalnf.training.regression import fit_line
 
-__all__ = ["fit_numeric", "noise_rows"]
+__all__ = ["error_rows", "fit_numeric", "noise_rows"]
 
 # Rounding is ignored while fitting if no value holds more than this share of the rows.
 _NEGLIGIBLE_SHARE = 0.01
@@ -37,13 +38,22 @@ def fit_numeric(domain: Domain, parents: Mapping[str, Domain], rows: Rows, gener
         draft = _straightened(_with_noise(draft))
         draft = draft if draft.leaf.shape is None else leaning(draft)
 
-    if domain.discrete or not _shape_hardly_helps(draft):
+    mechanism: Mechanism
+    if draft.leaf.leans and domain == Domain():
+        base = _finished(draft, domain)
+        mechanism = Centred(base, _start(Domain(), parents, error_rows(base, rows), generator).finished())
+    elif not domain.discrete and _shape_hardly_helps(draft):
+        base = _finished(draft.changed("mean", shape=None), domain)
+        mechanism = Reshaped(base, shaped(_start(Domain(), {}, noise_rows(base, rows), generator)).finished())
+    else:
         return _finished(draft, domain)
-    base = _finished(draft.changed("mean", shape=None), domain)
-    noise_draft = _start(Domain(), {}, noise_rows(base, rows), generator)
-    reshaped = Reshaped(base, shaped(noise_draft).finished())
-    reshaped.history = [*draft.leaf.history, ("mean", rows.mean_log_density(reshaped))]
-    return reshaped
+    mechanism.history = [*draft.leaf.history, ("mean", rows.mean_log_density(mechanism))]
+    return mechanism
+
+
+def error_rows(base: Numeric, rows: Rows) -> Rows:
+    """Return the rows that the error of a `Centred` mechanism is fitted on."""
+    return Rows(rows.parents, rows.value - base(rows.parents).mean.detach(), rows.weight)
 
 
 def noise_rows(base: Numeric, rows: Rows) -> Rows:
@@ -54,7 +64,7 @@ def noise_rows(base: Numeric, rows: Rows) -> Rows:
 def _shape_hardly_helps(draft: Draft[Numeric]) -> bool:
     """Whether the noise has a learnt shape, but one that pins the location down little better than least squares."""
     leaf = draft.leaf
-    if not leaf.parents or leaf.shape is None or any(s is not None for s in (leaf.warp, leaf.skew, leaf.lightness)):
+    if not leaf.parents or leaf.shape is None or leaf.warp is not None or leaf.leans:
         return False
     residuals, (step, curvature) = Residuals(draft), working_response(leaf, draft.rows)
     score = step * curvature * residuals.log_scale.exp()

@@ -27,11 +27,12 @@ def main() -> None:
             "visits": rng.poisson(3 + 3 * t),
             "pay": (rng.random(n) < 0.5 + 0.2 * t) * rng.gamma(2, 1000, n),
             "score": x**2 + rng.standard_t(5, n),
+            "mood": (rng.gamma(2, size=n) - 2) * np.where(t, 1, -0.6),
             "dose": np.arcsinh(3 * x + rng.normal(size=n)),
         }
     )
     graph = [("x", "t"), ("x", "y"), ("x", "colour"), ("x", "grade"), ("t", "y"), ("t", "visits"), ("t", "pay")]
-    graph += [("x", "score"), ("x", "dose")]
+    graph += [("x", "score"), ("x", "dose"), ("t", "mood")]
     model, rows, do = cnf.fit(data, graph, progress=False), data[:8], {"t": True}
     path = Path(__file__).with_name(f"format_{FORMAT_VERSION}.safetensors")
     model.save(path)
