@@ -55,7 +55,7 @@ def to_arviz(
     Returns:
         An `InferenceData` under ArviZ 0.23, and a `DataTree` under ArviZ 1.
     """
-    frame, draws, nodes = to_pandas(data), whole_number(draws, "draws", least=1), _wanted(model, outcomes)
+    frame, draws, nodes = to_pandas(data), whole_number(draws, "draws", least=1), model.schema.outcomes(outcomes)
     if reserved := {"chain", "draw", "row"}.intersection(nodes):
         raise ValueError(f"ArviZ needs the name {reserved.pop()!r} for a dimension. Leave that node out of outcomes.")
     if not 0 < (cells := draws * len(frame) * len(nodes)) <= MAX_CELLS:
@@ -82,11 +82,6 @@ def to_arviz(
         if isinstance(column := model.schema.columns[node], LabelledColumn):
             result["observed_data"][node].attrs["labels"] = list(map(str, column.labels))
     return result
-
-
-def _wanted(model: TableModel, outcomes: Iterable[Hashable] | None) -> list[str]:
-    labels = model.nodes if outcomes is None else [outcomes] if isinstance(outcomes, str) else outcomes
-    return list(map(model.schema.node, labels))
 
 
 def _one_draw(

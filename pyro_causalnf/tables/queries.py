@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from pandas.api.types import is_list_like
 from torch import Tensor
 from torch.distributions import Distribution
 
@@ -45,7 +44,7 @@ def sample(
     Returns:
         A table with the fitted table's names, dtypes and library.
     """
-    n, wanted = whole_number(n, "n", least=0), _wanted(model, outcomes)
+    n, wanted = whole_number(n, "n", least=0), model.schema.outcomes(outcomes)
     results = Results(model, n)
     with torch.no_grad(), seeded(seed, model.device):
         settings = read_do(model.schema, do, pd.RangeIndex(n), model.device, by_label=False)
@@ -83,7 +82,7 @@ def counterfactual(
     Returns:
         A table with the index, names, dtypes and library of `data`. A dtype is widened if it cannot hold the answer.
     """
-    frame, wanted = to_pandas(data), _wanted(model, outcomes)
+    frame, wanted = to_pandas(data), model.schema.outcomes(outcomes)
     with torch.no_grad(), seeded(seed, model.device):
         settings = read_do(model.schema, do, frame.index, model.device)
         model.graph.check_intervention(settings, wanted)
@@ -182,14 +181,6 @@ def _noise_labels(model: TableModel, node: str) -> list[Hashable]:
     if isinstance(column, LabelledColumn) and column.domain.kind == "categorical":
         return [f"{node}[{level}]" for level in column.labels]
     return [column.label]
-
-
-def _wanted(model: TableModel, outcomes: Iterable[Hashable] | None) -> list[str]:
-    if outcomes is None:
-        return list(model.schema.columns)
-    if not (nodes := list(map(model.schema.node, outcomes if is_list_like(outcomes) else [outcomes]))):
-        raise ValueError("outcomes must name at least one node.")
-    return list(dict.fromkeys(nodes))
 
 
 def _repeated(

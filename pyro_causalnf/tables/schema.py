@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 import torch
+from pandas.api.types import is_list_like
 from torch import Tensor
 
 from pyro_causalnf.errors import listing, unknown, warn
@@ -49,6 +50,14 @@ class Schema:
         if str(label) not in self.columns:
             raise KeyError(unknown("node", label, (column.label for column in self.columns.values())))
         return str(label)
+
+    def outcomes(self, outcomes: Iterable[Hashable] | None) -> list[str]:
+        """Return the nodes that a query's `outcomes` names: by default, all."""
+        if outcomes is None:
+            return list(self.columns)
+        if not (nodes := list(map(self.node, outcomes if is_list_like(outcomes) else [outcomes]))):
+            raise ValueError("outcomes must name at least one node.")
+        return list(dict.fromkeys(nodes))
 
     def find(self, frame: pd.DataFrame) -> dict[str, pd.Series]:
         """Pick the nodes' columns out of a table. Some may be absent."""
