@@ -83,7 +83,8 @@ class Continuous(Staged):
     def mean(self) -> Tensor:
         link, standardise, *shape = self.stages
         is_linear = isinstance(link, Link) and math.isinf(link.lower) and math.isinf(link.upper)
-        if not is_linear or not isinstance(standardise, Standardise) or any(isinstance(s, Lean) for s in shape):
+        varies = any(isinstance(s, Lean) or (isinstance(s, Standardise) and s.location.dim()) for s in shape)
+        if not is_linear or not isinstance(standardise, Standardise) or varies:
             return super().mean
         # Every row shares the residual's shape, so it is averaged once.
         residual, masses = self.quadrature()

@@ -39,7 +39,7 @@ def fit_numeric(domain: Domain, parents: Mapping[str, Domain], rows: Rows, gener
         draft = draft if draft.leaf.shape is None else leaning(draft)
 
     mechanism: Mechanism
-    if draft.leaf.leans and domain == Domain():
+    if _shape_varies(draft.leaf):
         base = _finished(draft, domain)
         mechanism = Centred(base, _start(Domain(), parents, error_rows(base, rows), generator).finished())
     elif not domain.discrete and _shape_hardly_helps(draft):
@@ -52,8 +52,14 @@ def fit_numeric(domain: Domain, parents: Mapping[str, Domain], rows: Rows, gener
 
 
 def error_rows(base: Numeric, rows: Rows) -> Rows:
-    """Return the rows that the error of a `Centred` mechanism is fitted on."""
-    return Rows(rows.parents, rows.value - base(rows.parents).mean.detach(), rows.weight)
+    """Return the rows that the error of a `Centred` mechanism is fitted on: residuals, in units of the noise."""
+    law = base(rows.parents)
+    mean, slope = torch.zeros_like(rows.value), torch.zeros_like(rows.value)
+    for noise, mass in zip(*law.quadrature(), strict=True):
+        share = mass * law.from_noise(noise).detach()
+        mean += share
+        slope += noise * share
+    return Rows(rows.parents, (rows.value - mean) / slope.clamp(min=1e-3 * base.link.spread), rows.weight)
 
 
 def noise_rows(base: Numeric, rows: Rows) -> Rows:
@@ -61,10 +67,15 @@ def noise_rows(base: Numeric, rows: Rows) -> Rows:
     return Rows({}, base(rows.parents).to_noise(rows.value).detach(), rows.weight)
 
 
+def _shape_varies(leaf: Numeric) -> bool:
+    """Whether the shape of the noise depends on the parents: outright, or through a warp that a scale offsets."""
+    return leaf.leans or (leaf.shape is not None and leaf.warp is not None and not leaf.log_scale.is_constant)
+
+
 def _shape_hardly_helps(draft: Draft[Numeric]) -> bool:
     """Whether the noise has a learnt shape, but one that pins the location down little better than least squares."""
     leaf = draft.leaf
-    if not leaf.parents or leaf.shape is None or leaf.warp is not None or leaf.leans:
+    if not leaf.parents or leaf.shape is None or leaf.warp is not None:
         return False
     residuals, (step, curvature) = Residuals(draft), working_response(leaf, draft.rows)
     score = step * curvature * residuals.log_scale.exp()
