@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, reduce
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from pyro.distributions import TorchDistribution
 from torch import Tensor
@@ -20,8 +21,9 @@ class Deferred(TorchDistribution):
     def __init__(
         self, mechanism: Callable[[Mapping[str, Tensor]], Any], parents: Mapping[str, Tensor], rows: Sequence[int] = ()
     ) -> None:
-        shapes = set(map(torch.Size, [rows, *(value.shape for value in parents.values())])) - {torch.Size()}
-        super().__init__(shapes.pop() if len(shapes) == 1 else torch.broadcast_shapes(*shapes), validate_args=False)
+        # NumPy's, because torch's takes a third of a second to import sympy.
+        shape = np.broadcast_shapes(tuple(rows), *(value.shape for value in parents.values()))
+        super().__init__(torch.Size(shape), validate_args=False)
         self.mechanism, self.parents = mechanism, parents
 
     @cached_property
@@ -30,7 +32,7 @@ class Deferred(TorchDistribution):
         return (
             law
             if law.batch_shape == self.batch_shape
-            else law.expand(torch.broadcast_shapes(law.batch_shape, self.batch_shape))
+            else law.expand(np.broadcast_shapes(law.batch_shape, self.batch_shape))
         )
 
     @cached_property

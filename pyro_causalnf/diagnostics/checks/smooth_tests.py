@@ -7,8 +7,8 @@ by *bases*: `(rows, width)` matrices whose columns have mean zero and are orthon
 from dataclasses import dataclass
 
 import numpy as np
+import scipy
 from numpy.polynomial.legendre import legvander
-from scipy import stats
 
 __all__ = ["Statistic", "association", "basis", "orthonormal", "uniformity"]
 
@@ -24,7 +24,7 @@ class Statistic:
     freedom: np.ndarray
 
     def p_value(self, rows: float) -> np.ndarray:
-        return stats.chi2.sf(rows * self.squares, np.maximum(self.freedom, 1))
+        return scipy.stats.chi2.sf(rows * self.squares, np.maximum(self.freedom, 1))
 
     def size(self, rows: float) -> np.ndarray:
         """Estimate the departure on the scale of a correlation, less what chance contributes."""
@@ -33,7 +33,7 @@ class Statistic:
 
 def basis(column: np.ndarray, degree: int) -> np.ndarray:
     """Span the polynomials of a column's ranks. A matrix gives the span of its columns' ranks."""
-    ranks = (stats.rankdata(column, axis=0) - 0.5) / len(column)
+    ranks = (scipy.stats.rankdata(column, axis=0) - 0.5) / len(column)
     return orthonormal(_polynomials(ranks, degree if column.ndim == 1 else 1))
 
 

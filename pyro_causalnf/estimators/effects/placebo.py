@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import pandas as pd
+import scipy
 import torch
-from scipy import stats
 
 from pyro_causalnf.estimators.effects.outcome import Outcome
 from pyro_causalnf.estimators.effects.population import Population
@@ -43,7 +43,7 @@ class Placebo:
     @property
     def p_value(self) -> float:
         """The chance of at least that many misses, if the intervals are right."""
-        return float(stats.binom.sf(self.misses - 1, len(self.effects), 1 - self.level))
+        return float(scipy.stats.binom.sf(self.misses - 1, len(self.effects), 1 - self.level))
 
     @property
     def passed(self) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import stats
+import scipy
 
 from pyro_causalnf.inference_data import inference_data
 
@@ -77,7 +77,7 @@ class Effect:
         rng = np.random.default_rng(seed)
         normal = rng.standard_normal((count, len(self.deviations))) @ self.deviations
         freedom, slot = np.unique(self.freedom.clip(max=1e6), return_inverse=True)
-        tails = np.sqrt(freedom / stats.chi2.ppf(rng.random((count, 1)), freedom))[:, slot]
+        tails = np.sqrt(freedom / scipy.stats.chi2.ppf(rng.random((count, 1)), freedom))[:, slot]
         values = self._reported(self.centre + normal * tails)
         return values[:, 0] if self.index is None else values
 
@@ -118,7 +118,7 @@ class Effect:
         return np.linalg.norm(self.deviations, axis=0)
 
     def _margin(self) -> np.ndarray:
-        return stats.t.ppf((1 + self.level) / 2, self.freedom) * self._error()
+        return scipy.stats.t.ppf((1 + self.level) / 2, self.freedom) * self._error()
 
     def _reported(self, values: np.ndarray) -> np.ndarray:
         return np.exp(values.clip(max=700)) if self.is_log else values.clip(*self.bounds)
