@@ -4,6 +4,9 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
+import torch
+from torch import Tensor
+
 __all__ = ["Domain"]
 
 
@@ -30,3 +33,7 @@ class Domain:
     def discrete(self) -> bool:
         """Whether some value has positive probability, so that abduction is random."""
         return self.kind != "continuous" or bool(self.atoms)
+
+    def codes(self, value: Tensor) -> Tensor:
+        """Return the position among `levels` of values that are each exactly a level."""
+        return torch.bucketize(value.contiguous(), value.new_tensor(self.levels))

@@ -102,7 +102,7 @@ def _warn_no_overlap(model: StructuralModel, column: Column, world: Values, move
     mechanism, value = model.mechanism(str(column.label)), world[str(column.label)]
     law = mechanism(world)
     if column.shares:
-        codes = torch.bucketize(value.contiguous(), value.new_tensor(column.domain.levels))
+        codes = column.domain.codes(value)
         rare = law.log_prob(value).exp() < (_RARE_RATIO * value.new_tensor(column.shares)[codes]).clamp(max=_RARE_LEVEL)
     elif isinstance(law, MonotoneDistribution):
         low, high = law.noise_interval(value)

@@ -44,7 +44,7 @@ def _(leaf: Numeric, rows: Rows) -> list[Tensor]:
 def _(leaf: Cumulative, rows: Rows) -> list[Tensor]:
     # The three terms of a level's log-probability each depend on one of: its low end, its high end, its width.
     last = len(leaf.domain.levels) - 1
-    codes = rows.codes(leaf.domain)
+    codes = leaf.domain.codes(rows.value)
     location = leaf.location(*leaf.inputs(rows.parents))
     low = leaf.cutpoints((codes - 1).clamp(min=0)) - location
     high = leaf.cutpoints(codes.clamp(max=last - 1)) - location

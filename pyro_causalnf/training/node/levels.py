@@ -62,7 +62,7 @@ def fit_cumulative(
 
 def step_rows(domain: Domain, ranks: Tensor, rows: Rows, step: int) -> Rows:
     """Return the rows that reach a step of a `Stepwise` mechanism, valued 1 where they stop there."""
-    rank = ranks[rows.codes(domain)]
+    rank = ranks[domain.codes(rows.value)]
     return Rows(rows.parents, (rank == step).to(rows.value.dtype), rows.weight)[rank >= step]
 
 
@@ -87,4 +87,4 @@ def _fit_stepwise(
 
 
 def _tally(domain: Domain, rows: Rows) -> Tensor:
-    return rows.codes(domain).bincount(rows.counts, minlength=len(domain.levels))
+    return domain.codes(rows.value).bincount(rows.counts, minlength=len(domain.levels))

@@ -51,10 +51,6 @@ class Rows:
     def mean_log_density(self, mechanism: Mechanism) -> float:
         return float(self.counts @ mechanism(self.parents).log_prob(self.value)) / self.total
 
-    def codes(self, domain: Domain) -> Tensor:
-        """Return each value's position among the domain's levels."""
-        return torch.bucketize(self.value.contiguous(), self.value.new_tensor(domain.levels))
-
     def quantiles(self, column: Tensor, ranks: Tensor) -> Tensor:
         """Return the weighted quantiles of any column of these rows."""
         ordered, order = column.sort()
