@@ -41,6 +41,7 @@ setup(
     python_requires=">=3.11",
     install_requires=[
         "arviz>=0.23",
+        "joblib>=1.5",
         "lark>=1.2",
         "matplotlib>=3.8",
         "narwhals>=2",

@@ -74,7 +74,7 @@ def unfairness(
     if not len(frame) or num_samples < 1:
         raise ValueError(f"The audit needs rows and draws, but has {len(frame)} rows and num_samples={num_samples}.")
     columns = list(getattr(classifier, "feature_names_in_", frame.columns) if features is None else features)
-    cells = model.schema.find(frame)
+    cells = {name: pd.Series(column, dtype=column.dtype) for name, column in model.schema.find(frame).items()}
     if absent := [label for label in columns if label not in frame.columns] + [node] * (node not in cells):
         raise KeyError(f"The audit needs a column that the table lacks. {unknown('column', absent[0], frame)}")
     responding = {node, *model.graph.descendants(node)}

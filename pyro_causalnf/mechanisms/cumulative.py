@@ -1,7 +1,5 @@
 """The mechanism of a binary or ordinal node whose parents shift all its levels together."""
 
-from collections.abc import Mapping
-
 import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid, pad
@@ -19,11 +17,13 @@ __all__ = ["Cumulative", "Cutpoints"]
 class Cutpoints(Part):
     """Increasing cutpoints that start at zero. The weights are the logs of the gaps between them."""
 
-    def all(self) -> Tensor:
-        return pad(self.weight.exp().cumsum(0), (1, 0))
+    def function(self) -> tuple[Tensor, Tensor]:
+        """Return the cutpoints, and for each level log(1 - exp(-width))."""
+        gaps = self.weight.exp()
+        return pad(gaps.cumsum(0), (1, 0)), pad((-torch.expm1(-gaps)).log(), (1, 1))
 
     def forward(self, index: Tensor) -> Tensor:
-        return self.all()[index]
+        return self.function()[0][index]
 
     def jacobians(self, inputs: Tensor) -> tuple[Tensor, ...]:
         gap_index = torch.arange(len(self.weight), device=inputs.device)
@@ -44,13 +44,12 @@ class Cumulative(Leaf):
         super().__init__(inputs, domain, location, posterior_root)
         self.cutpoints = cutpoints
 
-    def forward(self, values: Mapping[str, Tensor]) -> Levels:
-        inputs, batch_shape = self.inputs(values)
-        margins = self.cutpoints.all() - self.location(inputs, batch_shape)[..., None]
+    def distribution(self, batch_shape: torch.Size, location: Tensor, cutpoints: tuple[Tensor, Tensor]) -> Levels:
+        cuts, log_widths = cutpoints
+        margins = cuts - location[..., None]
         log_below = logsigmoid(margins)
         # sigmoid(b) - sigmoid(a) = sigmoid(b) sigmoid(-a) (1 - exp(a - b)), which loses no digits.
-        log_gaps = (-torch.expm1(-self.cutpoints.weight.exp())).log()
-        logits = pad(log_below, (0, 1)) + pad(log_below - margins, (1, 0)) + pad(log_gaps, (1, 1))
+        logits = pad(log_below, (0, 1)) + pad(log_below - margins, (1, 0)) + log_widths
         return over_levels(logits, self.domain, batch_shape)
 
     def describe(self) -> str:

@@ -7,6 +7,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from pyro_causalnf.mechanisms.memo import constant
+
 __all__ = ["Domain"]
 
 
@@ -36,4 +38,4 @@ class Domain:
 
     def codes(self, value: Tensor) -> Tensor:
         """Return the position among `levels` of values that are each exactly a level."""
-        return torch.bucketize(value.contiguous(), value.new_tensor(self.levels))
+        return torch.bucketize(value.contiguous(), constant(self.levels, value.dtype, value.device))

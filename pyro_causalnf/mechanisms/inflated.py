@@ -40,7 +40,7 @@ class WithAtom(MonotoneDistribution):
 
     def from_noise(self, noise: Tensor) -> Tensor:
         noise = self.cast(noise)
-        low, high = self.noise_interval(self.like.new_tensor(self.atom))
+        low, high = self.noise_interval(self.cast(self.atom))
         side = 1 - 2 * (noise > high).to(noise.dtype)
         limits = torch.finfo(noise.dtype)
         tail = (log_ndtr(side * noise) - self.log_rest).exp().clamp(limits.tiny, 1 - limits.eps)

@@ -1,11 +1,16 @@
 """Parents' values as one standardised matrix."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
-__all__ = ["Inputs"]
+from pyro_causalnf.mechanisms.scalar import converted
+
+__all__ = ["Inputs", "Reader"]
+
+Reader = Callable[[Mapping[str, Tensor]], tuple[Tensor, torch.Size]]
 
 
 class Inputs(nn.Module):
@@ -42,23 +47,35 @@ class Inputs(nn.Module):
 
     def forward(self, values: Mapping[str, Tensor]) -> tuple[Tensor, torch.Size]:
         """Return the matrix, and the batch shape that its rows flatten."""
-        centre = self.centre
-        if not self.parents:
-            return centre, torch.Size()
-        columns = torch.broadcast_tensors(
-            *(torch.as_tensor(values[parent], dtype=centre.dtype, device=centre.device) for parent in self.parents)
-        )
-        blocks = [
-            _indicators(column.flatten()[None], count) if count else column.flatten()[None]
-            for column, count in zip(columns, self.num_levels, strict=True)
-        ]
-        stacked = torch.cat(blocks) if len(blocks) > 1 else blocks[0]
-        return (stacked - centre).div_(self.spread), columns[0].shape
+        return self.function()(values)
+
+    def function(self) -> Reader:
+        """Return `forward` as a plain function, which is cheaper to call than a module."""
+        return partial(_standardised, self.parents, self.num_levels, self.centre, self.spread)
 
     def confine(self, inputs: Tensor) -> Tensor:
         """Move each input to the nearest point of the bulk of the data."""
         return inputs.clamp(self.low, self.high)
 
 
+def _standardised(
+    parents: Sequence[str], num_levels: Sequence[int], centre: Tensor, spread: Tensor, values: Mapping[str, Tensor]
+) -> tuple[Tensor, torch.Size]:
+    if not parents:
+        return centre, torch.Size()
+    columns: Sequence[Tensor] = [converted(centre, values[parent]) for parent in parents]
+    if len({column.shape for column in columns}) > 1:
+        columns = torch.broadcast_tensors(*columns)
+    shape = columns[0].shape
+    if any(num_levels):
+        blocks = zip(columns, num_levels, strict=True)
+        stacked = torch.cat([_indicators(column, count) if count else column[None] for column, count in blocks])
+    else:
+        stacked = torch.stack(list(columns)) if len(columns) > 1 else columns[0]
+    if len(shape) != 1:
+        stacked = stacked.reshape(len(centre), shape.numel())
+    return (stacked - centre).div_(spread), shape
+
+
 def _indicators(codes: Tensor, count: int) -> Tensor:
-    return (codes == torch.arange(count, device=codes.device)[:, None]).to(codes.dtype)
+    return (codes == torch.arange(count, device=codes.device).view(-1, *[1] * codes.dim())).to(codes.dtype)

@@ -1,17 +1,23 @@
 """A mechanism that is fitted in one piece, and remembers how sure it is of its weights."""
 
 import copy
-from typing import TypeVar
+from abc import abstractmethod
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
+from pyro.distributions import TorchDistribution
 from torch import Tensor, nn
 from torch.nn.utils import parameters_to_vector
 
 from pyro_causalnf.mechanisms.base import Mechanism
 from pyro_causalnf.mechanisms.domain import Domain
-from pyro_causalnf.mechanisms.inputs import Inputs
+from pyro_causalnf.mechanisms.inputs import Inputs, Reader
+from pyro_causalnf.mechanisms.memo import until_changed
 from pyro_causalnf.mechanisms.part import Part
 from pyro_causalnf.mechanisms.regressor import Regressor
+from pyro_causalnf.mechanisms.terms import Function
 
 __all__ = ["Leaf", "draw_mechanism"]
 
@@ -34,6 +40,27 @@ class Leaf(Mechanism):
         self.location = location
         self.register_buffer("posterior_root", posterior_root)
 
+    def forward(self, values: Mapping[str, Tensor]) -> Any:
+        read, functions, fixed = _prepared(self)
+        inputs, batch_shape = read(values)
+        varying = {name: function(view(inputs)).view(batch_shape) for name, view, function in functions}
+        return self.distribution(batch_shape, **fixed, **varying)
+
+    @abstractmethod
+    def distribution(self, batch_shape: torch.Size, *outputs: Any, **named_outputs: Any) -> TorchDistribution:
+        """Build the distribution from each of `components()`: a regressor's values, or a part's `function()`."""
+
+    def components(self) -> dict[str, Regressor | Part]:
+        """Return the members that hold weights, by name."""
+        return {name: child for name, child in self.named_children() if isinstance(child, Regressor | Part)}
+
+    def view(self, regressor: Regressor) -> Function:
+        """Return the map from the inputs to what one of the regressors reads."""
+        # The others act through exp, so following a trend off the data would explode.
+        if regressor is self.location:
+            return lambda inputs: inputs
+        return partial(torch.clamp, min=self.inputs.low, max=self.inputs.high)
+
     def parts(self) -> list[Part]:
         """List the parts by name, so that the order does not depend on when each was added."""
         return [part for _, part in sorted(self.named_modules(), key=lambda item: item[0]) if isinstance(part, Part)]
@@ -46,6 +73,20 @@ class Leaf(Mechanism):
         parts = self.parts()
         for part, weight in zip(parts, weights.split([len(part.weight) for part in parts]), strict=True):
             part.weight.detach().copy_(weight)
+
+
+@until_changed
+def _prepared(leaf: Leaf) -> tuple[Reader, list[tuple[str, Function, Function]], dict[str, Any]]:
+    """Return the reader of the parents, the components that depend on them, and the outputs of the others."""
+    functions, fixed = [], {}
+    for name, component in leaf.components().items():
+        if isinstance(component, Part):
+            fixed[name] = component.function()
+        elif component.is_constant:
+            fixed[name] = component.affine.weight[0]
+        else:
+            functions.append((name, leaf.view(component), component.function()))
+    return leaf.inputs.function(), functions, fixed
 
 
 def draw_mechanism(mechanism: ModuleT) -> ModuleT:

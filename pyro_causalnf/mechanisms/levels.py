@@ -9,6 +9,7 @@ from torch.distributions import constraints
 from torch.nn.functional import pad
 
 from pyro_causalnf.mechanisms.domain import Domain
+from pyro_causalnf.mechanisms.memo import constant
 from pyro_causalnf.mechanisms.scalar import MonotoneDistribution, ScalarDistribution
 from pyro_causalnf.noise import from_noise, sample_noise, to_noise
 from pyro_causalnf.noise.normal import normal_quantile
@@ -24,7 +25,7 @@ class Levels(ScalarDistribution):
     def __init__(self, logits: Tensor, domain: Domain, batch_shape: torch.Size) -> None:
         super().__init__(domain, batch_shape, logits)
         self.logits = logits
-        self.levels = logits.new_tensor(domain.levels)
+        self.levels = constant(domain.levels, logits.dtype, logits.device)
 
     @property
     def support(self) -> constraints.Constraint:
@@ -39,7 +40,7 @@ class Levels(ScalarDistribution):
         return self.cast(self.probs @ self.levels)
 
     def enumerate_support(self, expand: bool = True) -> Tensor:
-        values = self.levels.reshape(-1, *[1] * len(self.batch_shape))
+        values = self.levels.clone().reshape(-1, *[1] * len(self.batch_shape))
         return values.expand(-1, *self.batch_shape) if expand else values
 
     def codes(self, value: Tensor) -> Tensor:

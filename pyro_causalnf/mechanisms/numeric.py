@@ -1,7 +1,10 @@
 """The mechanism of a continuous or integer node."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from itertools import takewhile
+from operator import is_
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -11,7 +14,7 @@ from pyro_causalnf.mechanisms.domain import Domain
 from pyro_causalnf.mechanisms.inputs import Inputs
 from pyro_causalnf.mechanisms.leaf import Leaf
 from pyro_causalnf.mechanisms.regressor import Regressor
-from pyro_causalnf.mechanisms.scalar import MonotoneDistribution, normal_log_density, normal_log_mass
+from pyro_causalnf.mechanisms.scalar import MonotoneDistribution, normal_log_mass
 from pyro_causalnf.mechanisms.spline import Spline
 from pyro_causalnf.mechanisms.stages import Lean, Link, LogTails, Stage, Standardise
 
@@ -19,10 +22,11 @@ __all__ = ["Continuous", "Numeric", "Rounded", "Staged"]
 
 # A node that its parents determine still needs a density. In standard deviations of the node.
 _WIDEST_LOG_SCALE_RANGE = (math.log(1e-7), math.log(1e12))
+_LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2
 # Stands for infinite noise without spoiling gradients.
 _FAR = 40.0
 # Beyond this much noise there are too few rows to learn a shape from.
-_TAIL_EDGE = 3.0
+_TAILS = LogTails(3.0)
 
 
 class Staged(MonotoneDistribution):
@@ -40,12 +44,24 @@ class Staged(MonotoneDistribution):
             log_slope = log_slope + change
         return noise, log_slope
 
-    def latent(self, noise: Tensor) -> Tensor:
-        """Undo `normalise`."""
+    def noise(self, latent: Tensor, depth: int | None = None) -> Tensor:
+        """Return the noise alone, or what the first `depth` stages make of the latent number."""
+        noise = self.cast(latent)
+        for stage in self.stages[:depth]:
+            noise = stage.apply(noise)
+        return noise
+
+    def latent(self, noise: Tensor, depth: int | None = None) -> Tensor:
+        """Undo `noise`."""
         latent = self.cast(noise)
-        for stage in reversed(self.stages):
+        for stage in reversed(self.stages[:depth]):
             latent = stage.inverse(latent)
         return latent
+
+    def halves(self) -> list[Self]:
+        """Split a distribution whose first batch axis has length two."""
+        split = zip(*[stage.halves() for stage in self.stages], strict=True)
+        return [type(self)(stages, self.domain, self.batch_shape[1:], self.like) for stages in split]
 
 
 class Continuous(Staged):
@@ -64,7 +80,13 @@ class Continuous(Staged):
         return self.latent(noise)
 
     def to_noise(self, value: Tensor) -> Tensor:
-        return self.normalise(value)[0]
+        return self.noise(value)
+
+    def carry(self, value: Tensor, other: "Continuous") -> Tensor:
+        """Return what `other` makes of the noise that gives `value` here."""
+        # The last stages do not depend on the parents, so going through them and back would change nothing.
+        shared = sum(takewhile(bool, map(is_, reversed(self.stages), reversed(other.stages))))
+        return other.latent(self.noise(value, len(self.stages) - shared), len(other.stages) - shared)
 
     def noise_interval(self, value: Tensor) -> tuple[Tensor, Tensor]:
         noise = self.to_noise(value)
@@ -72,7 +94,7 @@ class Continuous(Staged):
 
     def log_prob(self, value: Tensor) -> Tensor:
         noise, log_slope = self.normalise(value)
-        log_density = normal_log_density(noise) + log_slope
+        log_density = torch.addcmul(log_slope - _LOG_ROOT_TWO_PI, noise, noise, value=-0.5)
         lower, upper = self.domain.lower, self.domain.upper
         if math.isinf(lower) and math.isinf(upper):
             return log_density
@@ -86,6 +108,8 @@ class Continuous(Staged):
         varies = any(isinstance(s, Lean) or (isinstance(s, Standardise) and s.location.dim()) for s in shape)
         if not is_linear or not isinstance(standardise, Standardise) or varies:
             return super().mean
+        if not shape:
+            return self.cast(link.inverse(standardise.location))
         # Every row shares the residual's shape, so it is averaged once.
         residual, masses = self.quadrature()
         for stage in reversed(shape):
@@ -106,7 +130,7 @@ class Rounded(Staged):
 
     def noise_interval(self, value: Tensor) -> tuple[Tensor, Tensor]:
         value = self.cast(value)
-        low, high = self.normalise(value - 0.5)[0], self.normalise(value + 0.5)[0]
+        low, high = self.noise(value - 0.5), self.noise(value + 0.5)
         low = torch.where(value <= self.domain.lower, high.detach().clamp(max=0) - _FAR, low)
         return low, torch.where(value >= self.domain.upper, low.detach().clamp(min=0) + _FAR, high)
 
@@ -148,23 +172,24 @@ class Numeric(Leaf):
         self.lightness = lightness
         self.log_scale_range = log_scale_range
 
-    def forward(self, values: Mapping[str, Tensor]) -> Staged:
-        inputs, batch_shape = self.inputs(values)
-        location = self.location(inputs, batch_shape)
-
-        def bounded(regressor: Regressor | None) -> Tensor:
-            # These act through exp, so following a trend off the data would explode.
-            if regressor is None:
-                return inputs.new_zeros(())
-            return regressor(inputs if regressor.is_constant else self.inputs.confine(inputs), batch_shape)
-
-        stages: list[Stage] = [self.link] if self.warp is None else [self.link, self.warp]
-        stages.append(Standardise(location, bounded(self.log_scale).clamp(*self.log_scale_range)))
-        if self.shape is not None:
-            stages.append(self.shape)
-            if self.leans:
-                stages.append(Lean(bounded(self.skew).clamp(-2, 2), bounded(self.lightness).clamp(-1, 1), _TAIL_EDGE))
-            stages.append(LogTails(_TAIL_EDGE))
+    def distribution(
+        self,
+        batch_shape: torch.Size,
+        location: Tensor,
+        log_scale: Tensor,
+        warp: Stage | None = None,
+        shape: Stage | None = None,
+        skew: Tensor | None = None,
+        lightness: Tensor | None = None,
+    ) -> Staged:
+        stages: list[Stage] = [self.link] if warp is None else [self.link, warp]
+        stages.append(Standardise(location, log_scale.clamp(*self.log_scale_range)))
+        if shape is not None:
+            stages.append(shape)
+            if skew is not None or lightness is not None:
+                skew, lightness = (location.new_zeros(()) if given is None else given for given in (skew, lightness))
+                stages.append(Lean(skew.clamp(-2, 2), lightness.clamp(-1, 1), _TAILS.edge))
+            stages.append(_TAILS)
         family = Rounded if self.domain.kind == "integer" else Continuous
         return family(stages, self.domain, batch_shape, location)
 

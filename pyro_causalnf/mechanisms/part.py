@@ -1,6 +1,7 @@
 """The learnable pieces that mechanisms are made of."""
 
 from abc import ABC, abstractmethod
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -19,6 +20,10 @@ class Part(nn.Module, ABC):
         super().__init__()
         self.weight = nn.Parameter(weight.clone())
         self.register_buffer("precision", precision.clone())
+
+    @abstractmethod
+    def function(self) -> Any:
+        """Return the part at its present weights, as a plain object that is cheaper to use than a module."""
 
     @abstractmethod
     def jacobians(self, inputs: Tensor) -> tuple[Tensor, ...]:

@@ -17,11 +17,12 @@ from pyro_causalnf.mechanisms.domain import Domain
 from pyro_causalnf.mechanisms.inflated import Inflated
 from pyro_causalnf.mechanisms.inputs import Inputs
 from pyro_causalnf.mechanisms.numeric import Numeric
-from pyro_causalnf.mechanisms.regressor import Affine, Monomials, Regressor, Ridges
+from pyro_causalnf.mechanisms.regressor import Regressor
 from pyro_causalnf.mechanisms.reshaped import Reshaped
 from pyro_causalnf.mechanisms.spline import Spline
 from pyro_causalnf.mechanisms.stages import Link
 from pyro_causalnf.mechanisms.stepwise import Stepwise
+from pyro_causalnf.mechanisms.terms import Affine, Monomials, Ridges
 
 __all__ = ["from_record", "to_record"]
 

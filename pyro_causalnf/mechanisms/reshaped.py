@@ -1,11 +1,13 @@
 """The mechanism of a continuous node whose location is its mean, whatever the shape of its noise."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
 from pyro_causalnf.mechanisms.base import Mechanism
+from pyro_causalnf.mechanisms.memo import until_changed
 from pyro_causalnf.mechanisms.numeric import Continuous, Numeric
+from pyro_causalnf.mechanisms.stages import Stage
 
 __all__ = ["Reshaped"]
 
@@ -24,7 +26,12 @@ class Reshaped(Mechanism):
 
     def forward(self, values: Mapping[str, Tensor]) -> Continuous:
         law = self.base(values)
-        return Continuous([*law.stages, *self.noise({}).stages], self.domain, law.batch_shape, law.like)
+        return Continuous([*law.stages, *_stages(self.noise)], self.domain, law.batch_shape, law.like)
 
     def describe(self) -> str:
         return self.base.describe().replace("normal noise", self.noise.describe())
+
+
+@until_changed
+def _stages(noise: Numeric) -> Sequence[Stage]:
+    return noise({}).stages

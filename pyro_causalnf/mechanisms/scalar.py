@@ -15,7 +15,7 @@ from pyro_causalnf.mechanisms.domain import Domain
 from pyro_causalnf.noise import StructuralDistribution
 from pyro_causalnf.noise.normal import in_lower_half, normal_between
 
-__all__ = ["MonotoneDistribution", "ScalarDistribution", "normal_log_density", "normal_log_mass"]
+__all__ = ["MonotoneDistribution", "ScalarDistribution", "converted", "normal_log_density", "normal_log_mass"]
 
 
 class ScalarDistribution(StructuralDistribution):
@@ -36,9 +36,10 @@ class ScalarDistribution(StructuralDistribution):
 
     def cast(self, value: Tensor | float) -> Tensor:
         """Convert a value or a noise to this distribution's dtype and device, and broadcast it over the batch."""
-        value = torch.as_tensor(value, dtype=self.like.dtype, device=self.like.device)
-        shape = self.batch_shape
-        return value if value.shape == shape else torch.broadcast_tensors(value, value.new_empty(()).expand(shape))[0]
+        value, shape = converted(self.like, value), self._batch_shape
+        if value.shape == shape or not shape:
+            return value
+        return torch.broadcast_tensors(value, value.new_empty(()).expand(shape))[0]
 
 
 class MonotoneDistribution(ScalarDistribution):
@@ -50,7 +51,7 @@ class MonotoneDistribution(ScalarDistribution):
 
     def sample_noise(self, shape: torch.Size) -> Tensor:
         # Drawing in single precision is five times faster.
-        return torch.randn(shape, dtype=torch.float32, device=self.like.device).to(self.like.dtype)
+        return torch.randn(shape, dtype=torch.float32, device=self.like.device).type(self.like.dtype)
 
     def to_noise(self, value: Tensor) -> Tensor:
         return self.noise_at(value, torch.rand_like(self.cast(value)))
@@ -77,6 +78,16 @@ class MonotoneDistribution(ScalarDistribution):
         """Return points of the noise and their masses."""
         grid = torch.linspace(-4.8, 4.8, 97, dtype=self.like.dtype, device=self.like.device)
         return grid, (-grid.square() / 2).softmax(0)
+
+
+def converted(like: Tensor, value: Tensor | float) -> Tensor:
+    """Give a value the dtype and device of a tensor."""
+    if isinstance(value, Tensor) and value.dtype is like.dtype and value.device == like.device:
+        return value
+    if isinstance(value, float | int):
+        # Filling needs no copy from the host, which would stall a GPU.
+        return like.new_full((), value)
+    return torch.as_tensor(value, dtype=like.dtype, device=like.device)
 
 
 def normal_log_density(noise: Tensor) -> Tensor:

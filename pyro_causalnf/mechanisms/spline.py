@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from pyro_causalnf.mechanisms.curve import Curve, Edges
 from pyro_causalnf.mechanisms.part import Part
 
 __all__ = ["Spline"]
@@ -50,20 +51,14 @@ class Spline(Part):
 
     def forward(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
         """Return the curve's value and its log-slope."""
-        start, height, slope, bend = _look_up(inputs, self.knots, self.starts, *self._pieces())
-        run = inputs - start
-        end_slope = torch.addcmul(slope, bend, run)
-        return torch.addcmul(height, run, slope + end_slope, value=0.5), end_slope.log()
+        return self.function()(inputs)
 
-    def inverse(self, outputs: Tensor) -> Tensor:
-        pieces = self._pieces()
-        start, height, slope, bend = _look_up(outputs, pieces[0][1:].detach(), self.starts, *pieces)
-        rise = outputs - height
-        end_slope = torch.addcmul(slope * slope, bend, rise, value=2).clamp(min=0).sqrt()
-        return torch.addcdiv(start, rise, slope + end_slope, value=2)
+    def function(self) -> Curve:
+        heights, slopes, bends = (self._slopes() @ self.coefficients).chunk(3)
+        return Curve(torch.stack([self.starts, heights + self.height, slopes, bends]), Edges(self.knots))
 
     def jacobians(self, inputs: Tensor) -> tuple[Tensor, ...]:
-        piece = torch.bucketize(inputs, self.knots)
+        piece = Edges(self.knots).pieces(inputs)
         changes = ((self._slopes() * self.waves) @ self.coefficients).T.contiguous().chunk(3)
         height, slope, bend = (change.index_select(0, piece) for change in changes)
         run = (inputs - self.starts[piece])[:, None]
@@ -73,15 +68,6 @@ class Spline(Part):
 
     def _slopes(self) -> Tensor:
         return (self.weight @ self.waves + self.level).exp()
-
-    def _pieces(self) -> tuple[Tensor, Tensor, Tensor]:
-        heights, slopes, bends = (self._slopes() @ self.coefficients).chunk(3)
-        return heights + self.height, slopes, bends
-
-
-def _look_up(points: Tensor, edges: Tensor, *tables: Tensor) -> list[Tensor]:
-    piece = torch.bucketize(points.reshape(-1).contiguous(), edges)
-    return [table.index_select(0, piece).view_as(points) for table in tables]
 
 
 def _first_twice(table: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Protocol
 
 import torch
@@ -18,11 +19,19 @@ class Stage(Protocol):
 
     def __call__(self, inputs: Tensor, /) -> tuple[Tensor, Tensor]: ...
 
+    def apply(self, inputs: Tensor, /) -> Tensor:
+        """Return the value alone."""
+        return self(inputs)[0]
+
     def inverse(self, outputs: Tensor, /) -> Tensor: ...
+
+    def halves(self) -> tuple["Stage", "Stage"]:
+        """Split a stage whose first batch axis has length two. One that is the same for all rows gives itself."""
+        return self, self
 
 
 @dataclass(frozen=True)
-class Link:
+class Link(Stage):
     """Opens the interval `lower` to `upper` into the real line, then standardises.
 
     It acts as a logarithm within about `knee` of a bound and as the identity farther off, so values grow linearly.
@@ -35,14 +44,24 @@ class Link:
     spread: float = 1.0
 
     def __call__(self, inputs: Tensor, /) -> tuple[Tensor, Tensor]:
-        outputs, slope = inputs - self.centre, inputs.new_ones(())
+        outputs, slope = self._opened(inputs)
+        if isinstance(slope, Tensor):
+            return outputs, (slope / self.spread).log()
+        return outputs, inputs.new_full((), -math.log(self.spread))
+
+    def apply(self, inputs: Tensor, /) -> Tensor:
+        return self._opened(inputs)[0]
+
+    def _opened(self, inputs: Tensor) -> tuple[Tensor, Tensor | float]:
+        outputs = inputs - self.centre
+        slope: Tensor | float = 1.0
         for bound, side in ((self.lower, 1), (self.upper, -1)):
             if math.isfinite(bound):
                 distance = (side * (inputs - bound) / self.knee).clamp(min=torch.finfo(inputs.dtype).tiny ** 0.5)
                 openness = -torch.expm1(-distance)
                 outputs = outputs + side * self.knee * openness.log()
                 slope = slope + (1 / openness - 1)
-        return outputs / self.spread, (slope / self.spread).log()
+        return outputs.div_(self.spread), slope
 
     def inverse(self, outputs: Tensor, /) -> Tensor:
         free = (outputs * self.spread).add_(self.centre)
@@ -54,50 +73,64 @@ class Link:
             inputs = self.upper - self._ramp(self.upper - free)
         else:
             return free
-        bounds = inputs.new_tensor([self.lower, self.upper])
-        return inputs.clamp(*bounds.nextafter(bounds.flip(0)))
+        return inputs.clamp(*_just_inside(self.lower, self.upper, inputs.dtype))
 
     def _ramp(self, distance: Tensor) -> Tensor:
         return softplus(distance, beta=1 / self.knee, threshold=36)
 
 
-@dataclass(frozen=True)
-class Standardise:
+@lru_cache(maxsize=4096)
+def _just_inside(lower: float, upper: float, dtype: torch.dtype) -> list[float]:
+    bounds = torch.tensor([lower, upper], dtype=dtype, device="cpu")
+    return bounds.nextafter(bounds.flip(0)).tolist()
+
+
+@dataclass
+class Standardise(Stage):
     """Removes a location and a scale."""
 
     location: Tensor
     log_scale: Tensor
 
     def __call__(self, inputs: Tensor, /) -> tuple[Tensor, Tensor]:
-        log_slope = -self.log_scale
-        return (inputs - self.location) * log_slope.exp(), log_slope
+        return self.apply(inputs), -self.log_scale
+
+    def apply(self, inputs: Tensor, /) -> Tensor:
+        return (inputs - self.location) / self.log_scale.exp()
 
     def inverse(self, outputs: Tensor, /) -> Tensor:
         return torch.addcmul(self.location, outputs, self.log_scale.exp())
 
+    def halves(self) -> tuple[Stage, Stage]:
+        if not self.location.dim() and not self.log_scale.dim():
+            return self, self
+        first, second = map(Standardise, _halves(self.location), _halves(self.log_scale))
+        return first, second
+
 
 @dataclass(frozen=True)
-class LogTails:
+class LogTails(Stage):
     """The identity within `edge` of zero and logarithmic beyond, so that a far outlier stays possible."""
 
     edge: float
 
     def __call__(self, inputs: Tensor, /) -> tuple[Tensor, Tensor]:
-        inside, excess = self._split(inputs)
-        shrunk = (excess.abs() + 1).log()
-        return torch.addcmul(inside, shrunk, excess.sign(), value=_TAIL_REACH), -shrunk
+        inside, excess, side = self._split(inputs)
+        shrunk = excess.add_(1).log()
+        return torch.addcmul(inside, shrunk, side, value=_TAIL_REACH), -shrunk
 
     def inverse(self, outputs: Tensor, /) -> Tensor:
-        inside, excess = self._split(outputs)
-        return torch.addcmul(inside, excess.abs().exp() - 1, excess.sign(), value=_TAIL_REACH)
+        inside, excess, side = self._split(outputs)
+        return torch.addcmul(inside, excess.exp() - 1, side, value=_TAIL_REACH)
 
-    def _split(self, points: Tensor) -> tuple[Tensor, Tensor]:
+    def _split(self, points: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         inside = points.clamp(-self.edge, self.edge)
-        return inside, (points - inside) / _TAIL_REACH
+        beyond = points - inside
+        return inside, beyond.abs().div_(_TAIL_REACH), beyond.detach().sign()
 
 
 @dataclass(frozen=True)
-class Lean:
+class Lean(Stage):
     """The sinh-arcsinh map, which skews the noise and lightens its tails row by row; straight beyond `edge`."""
 
     skew: Tensor
@@ -114,7 +147,15 @@ class Lean:
         reached, slope = self._curve(inside)
         return inside + (outputs - reached) / slope
 
+    def halves(self) -> tuple[Stage, Stage]:
+        first, second = map(Lean, _halves(self.skew), _halves(self.lightness), [self.edge] * 2)
+        return first, second
+
     def _curve(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
         power = self.lightness.exp()
         outputs = torch.sinh(inputs.asinh() * power - self.skew)
         return outputs, power * ((1 + outputs.square()) / (1 + inputs.square())).sqrt()
+
+
+def _halves(parameter: Tensor) -> tuple[Tensor, ...]:
+    return parameter.unbind() if parameter.dim() else (parameter, parameter)

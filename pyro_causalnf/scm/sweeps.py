@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from functools import reduce
 from itertools import chain
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -14,8 +14,10 @@ from pyro_causalnf.flows.pickling import PicklableModule
 from pyro_causalnf.graph import GraphLike, as_graph
 from pyro_causalnf.handlers.interventions import Intervention, as_tensor, broadcast, intervened_value, is_function
 from pyro_causalnf.mechanisms import Mechanism
+from pyro_causalnf.mechanisms.leaf import Leaf
 from pyro_causalnf.noise import from_noise, keep_where, sample_noise, to_noise
 from pyro_causalnf.noise.deferred import Deferred
+from pyro_causalnf.scm.twins import carry
 from pyro_causalnf.scm.written import WrittenMechanism
 
 __all__ = ["MechanismGraph"]
@@ -40,7 +42,7 @@ class MechanismGraph(PicklableModule):
             raise TypeError(f"Nodes name Pyro sites, so {listing(strays)} must be strings. Use graph.relabel(str).")
         self.nodes = cast(tuple[str, ...], self.graph.nodes)
         # A list, because a ModuleDict refuses names with dots.
-        self._index = {node: index for index, node in enumerate(self.nodes)}
+        self._index = {node: str(index) for index, node in enumerate(self.nodes)}
         self._known(mechanisms)
         if missing := [node for node in self.nodes if node not in mechanisms]:
             raise ValueError(f"Every node needs a mechanism, but there is none for {listing(missing)}.")
@@ -51,14 +53,17 @@ class MechanismGraph(PicklableModule):
     @property
     def device(self) -> torch.device:
         """Where the weights are."""
+        if self.nodes and isinstance(first := self.mechanism(self.nodes[0]), Leaf):
+            return first.inputs.centre.device
         return next((tensor.device for tensor in chain(self.parameters(), self.buffers())), torch.device("cpu"))
 
     def mechanism(self, name: str) -> Mechanism:
         """Return a node's mechanism: a module that maps a dict of its parents' values to its distribution."""
         if name not in self._index:
             raise KeyError(unknown("node", name, self.nodes))
-        # Indexing a ModuleList by position costs more than a small mechanism's arithmetic.
-        return cast(Mechanism, getattr(self.mechanisms, str(self._index[name])))
+        # Indexing a ModuleList costs more than a small mechanism's arithmetic.
+        members: Any = self._modules["mechanisms"]
+        return members._modules[self._index[name]]
 
     def simulate(
         self,
@@ -119,18 +124,21 @@ class MechanismGraph(PicklableModule):
         noise = noise or {}
         wanted = self.nodes if outputs is None else self._known(outputs)
         world = dict(values)
-        moved: dict[str, Tensor] = {}
+        kept: dict[str, Tensor] = {}
         for node in self._changing(do, wanted):
             mechanism = self.mechanism(node)
             value = factual = self._read(values, node)
-            causes = [moved[parent] for parent in mechanism.parents if parent in moved]
+            causes = [kept[parent] for parent in mechanism.parents if parent in kept]
             if causes and (node not in do or is_function(do[node])):
-                drawn = noise[node] if node in noise else self._abduct(node, values)
-                value = keep_where(~reduce(torch.logical_or, causes), factual, from_noise(mechanism(world), drawn))
+                if node in noise:
+                    value = from_noise(mechanism(world), noise[node])
+                else:
+                    value = carry(mechanism, factual, self._parents(node, values), self._parents(node, world))
+                value = keep_where(reduce(torch.logical_and, causes), factual, value)
             if node in do:
                 value = self._intervene(node, do[node], value if value.is_floating_point() else value.double(), world)
-            world[node], moved[node] = value, value != factual
-        return _aligned({node: self._read(world, node) for node in chain(wanted, moved)}, wanted, _shape(values))
+            world[node], kept[node] = value, value == factual
+        return _aligned({node: self._read(world, node) for node in (*wanted, *kept)}, wanted, _shape(values))
 
     def log_probs(self, values: Values, do: Do | None = None) -> dict[str, Tensor]:
         """Return each node's log-density given its parents. Their sum is the joint's.
@@ -155,9 +163,10 @@ class MechanismGraph(PicklableModule):
         return terms
 
     def _abduct(self, node: str, values: Values) -> Tensor:
-        mechanism = self.mechanism(node)
-        law = mechanism({parent: self._read(values, parent) for parent in mechanism.parents})
-        return to_noise(law, self._read(values, node))
+        return to_noise(self.mechanism(node)(self._parents(node, values)), self._read(values, node))
+
+    def _parents(self, node: str, values: Values) -> dict[str, Tensor]:
+        return {parent: self._read(values, parent) for parent in self.mechanism(node).parents}
 
     def _intervene(self, node: str, intervention: Intervention, natural: Tensor, values: Values) -> Tensor:
         mechanism = self.mechanism(node)
@@ -209,7 +218,7 @@ class MechanismGraph(PicklableModule):
     def _read(values: Values, node: str) -> Tensor:
         if node not in values:
             raise KeyError(f"This query needs values for node {node!r}, but got only {listing(values)}.")
-        return as_tensor(node, values[node])
+        return value if isinstance(value := values[node], Tensor) else as_tensor(node, value)
 
 
 def _stand_in(law: Distribution, noise: Tensor, size: torch.Size) -> Tensor:
@@ -220,7 +229,8 @@ def _stand_in(law: Distribution, noise: Tensor, size: torch.Size) -> Tensor:
 def _shape(values: Values) -> torch.Size:
     shape = torch.Size()
     for node, value in values.items():
-        shape = broadcast(node, getattr(value, "shape", ()), shape)
+        if (given := getattr(value, "shape", ())) != shape:
+            shape = broadcast(node, given, shape)
     return shape
 
 

@@ -1,15 +1,30 @@
 """Tables of any library in, and the same library's out. In between they are pandas frames."""
 
-from collections.abc import Collection, Iterable, Mapping
-from typing import Any, TypeAlias
+from collections.abc import Collection, Hashable, Iterable, Mapping
+from typing import Any, TypeAlias, TypeVar
 
 import narwhals as nw
 import numpy as np
 import pandas as pd
 
-__all__ = ["Table", "assemble", "backend_of", "from_pandas", "named_columns", "series_from_pandas", "to_pandas"]
+from pyro_causalnf.tables.columns import Cells
+
+__all__ = [
+    "Table",
+    "as_array",
+    "assemble",
+    "backend_of",
+    "from_pandas",
+    "named_arrays",
+    "named_columns",
+    "series_from_pandas",
+    "to_pandas",
+]
+
+T = TypeVar("T")
 
 _FEW_ROWS = 1000
+_FLOAT = np.dtype(float)
 
 Table: TypeAlias = Any
 """A pandas or Polars DataFrame, or a pyarrow Table. Queries also take one row as a Series or a dict."""
@@ -61,8 +76,25 @@ def series_from_pandas(series: pd.Series, backend: str) -> Any:
 
 def named_columns(frame: pd.DataFrame, nodes: Collection[str]) -> dict[str, pd.Series]:
     """Find the columns that belong to nodes, in the table's order. A node's name is `str` of its column's."""
-    found: dict[str, pd.Series] = {}
-    for label, cells in frame.items():
+    return _of_nodes(frame.items(), nodes)
+
+
+def named_arrays(frame: pd.DataFrame, nodes: Collection[str]) -> dict[str, Cells]:
+    """The same, as arrays that may be views of the table."""
+    # For a few rows, making a Series of each column costs more than all the rest.
+    if len(frame) <= _FEW_ROWS and all(dtype is _FLOAT for dtype in frame.dtypes.tolist()):
+        return _of_nodes(zip(frame.columns.tolist(), frame.to_numpy().T, strict=True), nodes)
+    return {node: as_array(cells) for node, cells in named_columns(frame, nodes).items()}
+
+
+def as_array(cells: pd.Series) -> Cells:
+    """Drop a column's index and keep its dtype."""
+    return cells.to_numpy() if isinstance(cells.dtype, np.dtype) and cells.dtype.kind not in "mM" else cells.array
+
+
+def _of_nodes(columns: Iterable[tuple[Hashable, T]], nodes: Collection[str]) -> dict[str, T]:
+    found: dict[str, T] = {}
+    for label, cells in columns:
         if (node := str(label)) in found:
             raise ValueError(
                 f"The table has more than one column named {label!r}. The likely cause is a join or a concat: "

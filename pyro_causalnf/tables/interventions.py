@@ -15,7 +15,7 @@ from torch.distributions import Distribution
 from pyro_causalnf.handlers.interventions import Intervention, intervened_value, named
 from pyro_causalnf.mechanisms import Domain
 from pyro_causalnf.mechanisms.levels import over_levels
-from pyro_causalnf.tables.columns import Column, DequantizedColumn, NumericColumn
+from pyro_causalnf.tables.columns import Cells, Column, DequantizedColumn, NumericColumn
 from pyro_causalnf.tables.rowwise import per_row
 from pyro_causalnf.tables.schema import Schema
 
@@ -69,10 +69,11 @@ def _read(column: Column, given: Any, index: pd.Index, device: torch.device, by_
         return _Function(column, given, index)
     if _is_per_row(given):
         return _encoded(column, per_row(given, index, what, by_label), device)
-    return _encoded(column, pd.Series([given.item() if hasattr(given, "item") else given]), device)[0]
+    given = given.item() if hasattr(given, "item") else given
+    return _encoded(column, np.array([given]) if isinstance(given, float) else pd.Series([given]), device)[0]
 
 
-def _encoded(column: Column, cells: pd.Series, device: torch.device) -> Tensor:
+def _encoded(column: Column, cells: Cells, device: torch.device) -> Tensor:
     values = column.encode_setting(cells)
     if np.isnan(values).any():
         raise ValueError(

@@ -20,8 +20,10 @@ from pyro_causalnf.training.dataset import Dataset, chunks
 
 __all__ = ["TableModel"]
 
-_CHUNK_CELLS = 2**23
-_CHUNK_ROWS = 2**15
+_CHUNK_CELLS = 2**24
+_CHUNK_ROWS = 2**17
+# A GPU needs long chunks to hide the time it takes to launch each step.
+_GPU_FACTOR = 8
 _SUMMARY = ["kind", "values", "parents", "mechanism"]
 _PRINTED_NODES = 60
 _PRINTED_WIDTH = 48
@@ -90,7 +92,8 @@ class TableModel(StructuralModel):
 
     def chunks(self, count: int) -> Iterator[slice]:
         """Split rows into slices that are small enough to sweep in bounded memory."""
-        return chunks(count, min(_CHUNK_ROWS, _CHUNK_CELLS // len(self.nodes)))
+        size = min(_CHUNK_ROWS, _CHUNK_CELLS // len(self.nodes))
+        return chunks(count, size if count <= size or self.device.type == "cpu" else size * _GPU_FACTOR)
 
     def summary(self) -> pd.DataFrame:
         """Tabulate, per node, the kind and values that were inferred and the mechanism that was chosen."""

@@ -11,7 +11,8 @@ from torch.distributions import Distribution
 
 from pyro_causalnf.handlers.interventions import Intervention, is_function
 from pyro_causalnf.seeding import seeded
-from pyro_causalnf.tables.columns import LabelledColumn
+from pyro_causalnf.tables.columns import Cells, LabelledColumn
+from pyro_causalnf.tables.devices import moved
 from pyro_causalnf.tables.frames import Table, assemble, backend_of, from_pandas, series_from_pandas, to_pandas
 from pyro_causalnf.tables.interventions import Do, at_rows, keeping_noise, read_do
 from pyro_causalnf.tables.model import TableModel
@@ -139,27 +140,24 @@ def abduct(model: TableModel, data: Table, *, seed: int | None = None) -> Table:
     per level, in columns named `node[level]`.
     """
     frame = to_pandas(data)
-    labels = {node: _noise_labels(model, node) for node in model.schema.columns}
-    noise = {node: np.empty((len(names), len(frame))) for node, names in labels.items()}
+    nodes = model.schema.columns
+    columns = pd.Index([label for node in nodes for label in _noise_labels(model, node)])
+    noise = np.empty((len(columns), len(frame)))
     with torch.no_grad(), seeded(seed, model.device):
         for rows, observed in _encoded_chunks(model, model.schema.find(frame)):
-            for node, drawn in model.infer_noise(complete(model, observed).values).items():
-                noise[node][:, rows] = drawn.reshape(len(observed), -1).T.cpu().numpy()
-    columns = pd.Index([name for names in labels.values() for name in names])
-    return from_pandas(
-        assemble((row for rows in noise.values() for row in rows), columns, frame.index), backend_of(data)
-    )
+            drawn = model.infer_noise(complete(model, observed).values)
+            noise[:, rows] = torch.cat([drawn[node].reshape(len(observed), -1).T for node in nodes]).cpu().numpy()
+    return from_pandas(pd.DataFrame(noise.T, frame.index, columns, copy=False), backend_of(data))
 
 
-def _encoded_chunks(model: TableModel, cells: Mapping[str, pd.Series]) -> Iterator[tuple[slice, Dataset]]:
+def _encoded_chunks(model: TableModel, cells: Mapping[str, Cells]) -> Iterator[tuple[slice, Dataset]]:
     count = len(next(iter(cells.values())))
     unnamed, device = model.schema.columns, model.device
     for rows in model.chunks(count):
-        part = cells if rows == slice(0, count) else {node: column.iloc[rows] for node, column in cells.items()}
-        values = model.schema.encode(part)
+        values = model.schema.encode({node: column[rows] for node, column in cells.items()})
         if named := warn_if_impossible(unnamed, values):
             unnamed = {node: column for node, column in unnamed.items() if node not in named}
-        yield rows, Dataset({node: column.to(device) for node, column in values.items()})
+        yield rows, Dataset(moved(values, device))
 
 
 def _score(model: TableModel, observed: Dataset, settings: Mapping[str, Intervention]) -> Tensor:

@@ -9,7 +9,9 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from pyro_causalnf.tables.frames import assemble
+from pyro_causalnf.tables.columns import Cells
+from pyro_causalnf.tables.devices import moved
+from pyro_causalnf.tables.frames import as_array, assemble
 from pyro_causalnf.tables.model import TableModel
 from pyro_causalnf.tables.support import TELLING_ROWS, telling_rows, warn_if_unsupported
 
@@ -28,18 +30,14 @@ class Results:
         self._targets: Collection[str] = ()
         self._witnesses: list[tuple[Values, Values]] = []
 
-    def write(
-        self, rows: slice, world: Values, nodes: Iterable[str], cells: Mapping[str, pd.Series] | None = None
-    ) -> None:
+    def write(self, rows: slice, world: Values, nodes: Iterable[str], cells: Mapping[str, Cells] | None = None) -> None:
         """Store a chunk of `nodes`, and of any stored before. Rows before a node's first chunk come from `cells`."""
-        for node in {*nodes, *self.values}:
+        for node, column in moved({node: world[node] for node in {*nodes, *self.values}}, "cpu").items():
             if node not in self.values:
                 self.values[node] = np.empty(self._count)
                 if rows.start and cells:
-                    self.values[node][: rows.start] = self._model.schema.columns[node].encode(
-                        cells[node].iloc[: rows.start]
-                    )
-            self.values[node][rows] = world[node].cpu().numpy()
+                    self.values[node][: rows.start] = self._model.schema.columns[node].encode(cells[node][: rows.start])
+            self.values[node][rows] = column.numpy()
 
     def witness(self, world: Values, targets: Collection[str], factual: Values) -> None:
         """Keep this chunk's share of the rows that `warn` looks at."""
@@ -59,30 +57,26 @@ class Results:
             warn_if_unsupported(self._model, self._model.schema.columns, world, self._targets, factual)
 
     def merged(
-        self, frame: pd.DataFrame, cells: Mapping[str, pd.Series], nodes: Sequence[str], keep_others: bool
+        self, frame: pd.DataFrame, cells: Mapping[str, Cells], nodes: Sequence[str], keep_others: bool
     ) -> pd.DataFrame:
         """Return the `nodes` as a table like `frame`, whose columns for nodes are `cells`."""
         schema = self._model.schema
 
         def array(node: str) -> Any:
             if node in cells and node not in self.values:
-                return _copied(cells[node])
+                return cells[node].copy()
             values = self.values.get(node, np.empty(0))
             return schema.columns[node].decode(values, cells[node].dtype if node in cells else None)
 
         if not keep_others:
             return assemble(map(array, nodes), schema.labels(nodes), frame.index)
         arrays = [
-            array(str(label)) if str(label) in cells else _copied(frame.iloc[:, at])
-            for at, label in enumerate(frame.columns)
+            array(str(label)) if str(label) in cells else as_array(frame.iloc[:, at]).copy()
+            for at, label in enumerate(frame.columns.tolist())
         ]
         absent = [node for node in nodes if node not in cells]
         columns = frame.columns.append(schema.labels(absent)) if absent else frame.columns
         return assemble([*arrays, *map(array, absent)], columns, frame.index)
-
-
-def _copied(cells: pd.Series) -> Any:
-    return cells.to_numpy(copy=True) if isinstance(cells.dtype, np.dtype) else cells.array.copy()
 
 
 def _joined(parts: Sequence[Values]) -> Values:

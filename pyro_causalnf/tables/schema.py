@@ -11,8 +11,9 @@ from pandas.api.types import is_list_like
 from torch import Tensor
 
 from pyro_causalnf.errors import listing, unknown, warn
-from pyro_causalnf.tables.columns import Column, Kind, NumericColumn, dequantized, infer_column
-from pyro_causalnf.tables.frames import assemble, named_columns
+from pyro_causalnf.tables.columns import Cells, Column, Kind, NumericColumn, dequantized, infer_column
+from pyro_causalnf.tables.devices import moved
+from pyro_causalnf.tables.frames import assemble, named_arrays
 
 __all__ = ["Schema"]
 
@@ -59,9 +60,9 @@ class Schema:
             raise ValueError("outcomes must name at least one node.")
         return list(dict.fromkeys(nodes))
 
-    def find(self, frame: pd.DataFrame) -> dict[str, pd.Series]:
+    def find(self, frame: pd.DataFrame) -> dict[str, Cells]:
         """Pick the nodes' columns out of a table. Some may be absent."""
-        cells = named_columns(frame, self.columns)
+        cells = named_arrays(frame, self.columns)
         if not cells:
             raise KeyError(f"The table has none of the model's columns, which are {listing(self.columns)}.")
         if len(cells) < min(len(self.columns), frame.shape[1]):
@@ -71,14 +72,14 @@ class Schema:
                     warn(f"The table has no column {node!r}, so it counts as missing. Is it {extras[near[0]]!r}?")
         return cells
 
-    def encode(self, cells: Mapping[str, pd.Series], device: torch.device | str = "cpu") -> dict[str, Tensor]:
+    def encode(self, cells: Mapping[str, Cells], device: torch.device | str = "cpu") -> dict[str, Tensor]:
         """Encode what `find` found as a float64 tensor per node, with NaN for missing cells and absent columns."""
         count = len(next(iter(cells.values())))
         arrays = {
             node: column.encode(cells[node]) if node in cells else np.full(count, np.nan)
             for node, column in self.columns.items()
         }
-        return {node: torch.from_numpy(array).to(device) for node, array in arrays.items()}
+        return moved({node: torch.from_numpy(array) for node, array in arrays.items()}, device)
 
     def decode(self, values: Mapping[str, Tensor], index: pd.Index | None = None) -> pd.DataFrame:
         """Decode some nodes' values, one per row, into a pandas frame with the fitted names and dtypes."""

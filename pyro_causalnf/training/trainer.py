@@ -1,6 +1,6 @@
 """Fit every mechanism of a graph. The likelihood splits by node, except where cells are missing."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
@@ -17,11 +17,11 @@ from pyro_causalnf.scm import StructuralModel
 from pyro_causalnf.seeding import seeded
 from pyro_causalnf.training.checkpoint import Checkpoint
 from pyro_causalnf.training.cluster import Cluster
+from pyro_causalnf.training.cores import map_on_cores
 from pyro_causalnf.training.dataset import Dataset, chunks
 from pyro_causalnf.training.gaps import Pattern, complete, expectation_maximisation, starting_rows
 from pyro_causalnf.training.node import fit_mechanism, refit_mechanism
 from pyro_causalnf.training.spool import Spool
-from pyro_causalnf.training.threads import map_on_threads
 
 __all__ = ["Trainer"]
 
@@ -99,17 +99,20 @@ class Trainer:
         return refitted
 
     def _choose(self, stage: str, nodes: Sequence[str], data: Dataset) -> dict[str, Mechanism]:
-        def fit_node(node: str) -> Mechanism:
-            if (mechanism := self.checkpoint.get((stage, node))) is None:
-                parents, seed = self._parents[node], self._node_seeds[node]
-                parent_domains = {parent: self.domains[parent] for parent in parents}
-                rows = starting_rows(data, node, parents, seed)
-                mechanism = fit_mechanism(self.domains[node], parent_domains, rows, seed)
-                self.checkpoint.put((stage, node), mechanism)
-            return mechanism.to(data.device)
+        def job(node: str) -> Callable[[], Mechanism]:
+            parents, seed = self._parents[node], self._node_seeds[node]
+            parent_domains = {parent: self.domains[parent] for parent in parents}
+            return partial(
+                fit_mechanism, self.domains[node], parent_domains, starting_rows(data, node, parents, seed), seed
+            )
 
-        with closing(map_on_threads(fit_node, nodes, len(data))) as fitted:
-            return dict(zip(self._track(stage, nodes), fitted, strict=True))
+        done = {node: kept for node in nodes if (kept := self.checkpoint.get((stage, node))) is not None}
+        pending = [node for node in nodes if node not in done]
+        with closing(map_on_cores(map(job, pending), len(pending), len(data))) as fitted:
+            for node, mechanism in zip(self._track(stage, pending), fitted, strict=True):
+                self.checkpoint.put((stage, node), mechanism)
+                done[node] = mechanism
+        return {node: done[node].to(data.device) for node in nodes}
 
     def _settle(
         self, stage: str, nodes: Sequence[str], mechanisms: Mapping[str, Mechanism], data: Dataset

@@ -165,7 +165,9 @@ def test_weights_have_finite_gradients_for_svi(case):
     rows, _ = draw(case, 1)
     mechanism = copy.deepcopy(fitted(case)).requires_grad_(True)
     mechanism(rows.parents).log_prob(rows.value).sum().backward()
-    gradients = torch.cat([weight.grad for weight in mechanism.parameters() if weight.numel()])
+    # Only the mean of a centring error is used.
+    used = [weight for name, weight in mechanism.named_parameters() if "error.log_scale" not in name]
+    gradients = torch.cat([weight.grad for weight in used if weight.numel()])
     assert gradients.isfinite().all()
     assert gradients.abs().sum() > 0
 

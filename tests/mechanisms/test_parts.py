@@ -5,9 +5,9 @@ from hypothesis import strategies as st
 from torch.func import functional_call, jacrev
 
 from pyro_causalnf.mechanisms.cumulative import Cutpoints
-from pyro_causalnf.mechanisms.regressor import Affine, Monomials, Ridges
 from pyro_causalnf.mechanisms.spline import Spline
 from pyro_causalnf.mechanisms.stages import Lean, Link, LogTails, Standardise
+from pyro_causalnf.mechanisms.terms import Affine, Monomials, Ridges
 from pyro_causalnf.seeding import seeded
 
 
@@ -24,7 +24,7 @@ def monomials(weight, factors):
 
 
 STAGES = {
-    "spline": spline,
+    "spline": lambda: spline().function(),
     "link above": lambda: Link(lower=-6.0, knee=2.0, centre=1.0, spread=3.0),
     "link below": lambda: Link(upper=6.0, knee=0.1),
     "link between": lambda: Link(-6.0, 5.5, knee=20.0),
@@ -47,6 +47,7 @@ def test_stages_invert_and_report_their_slope(name, seed):
     with seeded(seed):
         stage, inputs = STAGES[name](), (10 * torch.rand(40).double() - 5).requires_grad_()
     outputs, log_slope = stage(inputs)
+    assert torch.equal(stage.apply(inputs), outputs)
     assert torch.allclose(stage.inverse(outputs), inputs, atol=1e-7)
     assert torch.allclose(torch.autograd.grad(outputs.sum(), inputs)[0], log_slope.exp())
 

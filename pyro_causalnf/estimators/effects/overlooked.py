@@ -8,7 +8,7 @@ from torch import Tensor
 
 from pyro_causalnf.mechanisms.leaf import Leaf
 from pyro_causalnf.mechanisms.part import Part
-from pyro_causalnf.mechanisms.regressor import Monomials, Term
+from pyro_causalnf.mechanisms.terms import Monomials, Term
 from pyro_causalnf.training.regression.evidence import cholesky
 
 __all__ = ["add_overlooked_terms"]

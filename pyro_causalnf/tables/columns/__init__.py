@@ -1,6 +1,6 @@
 """Columns: their kinds, and the encoding of their cells as a node's numbers."""
 
-from pyro_causalnf.tables.columns.base import Column
+from pyro_causalnf.tables.columns.base import Cells, Column
 from pyro_causalnf.tables.columns.dequantized import DequantizedColumn, dequantized
 from pyro_causalnf.tables.columns.inference import MAX_LEVELS, Kind, impossible, infer_column
 from pyro_causalnf.tables.columns.labelled import LabelledColumn
@@ -8,6 +8,7 @@ from pyro_causalnf.tables.columns.numeric import NumericColumn, is_whole, to_num
 
 __all__ = [
     "MAX_LEVELS",
+    "Cells",
     "Column",
     "DequantizedColumn",
     "Kind",

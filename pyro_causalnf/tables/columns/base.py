@@ -4,14 +4,17 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
 
 from pyro_causalnf.mechanisms import Domain
 
-__all__ = ["Column"]
+__all__ = ["Cells", "Column"]
+
+Cells: TypeAlias = Any
+"""One column of a table: a Series, or the NumPy or pandas array inside it."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,7 @@ class Column(ABC):
         return {1: "constant", 2: "binary"}.get(len(self.domain.levels), self.domain.kind)
 
     @abstractmethod
-    def encode(self, cells: pd.Series) -> np.ndarray:
+    def encode(self, cells: Cells) -> np.ndarray:
         """Encode observed cells into a new array, refusing a level that the data did not hold."""
 
     @abstractmethod
@@ -49,7 +52,7 @@ class Column(ABC):
     def describe(self) -> str:
         """Say in a few words which values the column takes."""
 
-    def encode_setting(self, cells: pd.Series) -> np.ndarray:
+    def encode_setting(self, cells: Cells) -> np.ndarray:
         """Encode the values of an intervention."""
         return self.encode(cells)
 

@@ -8,7 +8,7 @@ import pandas as pd
 import torch
 
 from pyro_causalnf.mechanisms import Domain
-from pyro_causalnf.tables.columns.base import Column
+from pyro_causalnf.tables.columns.base import Cells, Column
 
 __all__ = ["DequantizedColumn", "dequantized"]
 
@@ -27,10 +27,10 @@ class DequantizedColumn(Column):
     def kind(self) -> str:
         return f"{self.discrete.kind}, dequantized"
 
-    def encode(self, cells: pd.Series) -> np.ndarray:
+    def encode(self, cells: Cells) -> np.ndarray:
         return self._ranks(cells) + torch.rand(len(cells), dtype=torch.float64).numpy()
 
-    def encode_setting(self, cells: pd.Series) -> np.ndarray:
+    def encode_setting(self, cells: Cells) -> np.ndarray:
         return self._ranks(cells) + 0.5
 
     def decode(self, values: np.ndarray, dtype: Any = None) -> Any:
@@ -42,7 +42,7 @@ class DequantizedColumn(Column):
     def describe(self) -> str:
         return self.discrete.describe()
 
-    def _ranks(self, cells: pd.Series) -> np.ndarray:
+    def _ranks(self, cells: Cells) -> np.ndarray:
         values, levels = self.discrete.encode(cells), self.discrete.domain.levels
         return np.where(np.isnan(values), np.nan, np.searchsorted(levels, values)) if levels else values
 

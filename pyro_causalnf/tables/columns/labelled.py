@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from pyro_causalnf.errors import listing, unknown
-from pyro_causalnf.tables.columns.base import Column
+from pyro_causalnf.tables.columns.base import Cells, Column
 
 __all__ = ["LabelledColumn"]
 
@@ -24,7 +24,7 @@ class LabelledColumn(Column):
 
     labels: tuple[Hashable, ...] = ()
 
-    def encode(self, cells: pd.Series) -> np.ndarray:
+    def encode(self, cells: Cells) -> np.ndarray:
         positions, distinct = pd.factorize(cells)
         codes = map(self._code, distinct.tolist())
         return np.array([*codes, np.nan])[positions]  # a missing cell has position -1

@@ -9,7 +9,7 @@ import pandas as pd
 from pandas.api.types import is_bool_dtype, is_numeric_dtype
 
 from pyro_causalnf.errors import listing
-from pyro_causalnf.tables.columns.base import Column
+from pyro_causalnf.tables.columns.base import Cells, Column
 
 __all__ = ["NumericColumn", "is_whole", "number_dtype", "to_numbers"]
 
@@ -22,22 +22,29 @@ def is_whole(values: np.ndarray) -> bool:
     return bool(((values == np.rint(values)) & (np.abs(values) <= 2**53)).all())
 
 
-def to_numbers(cells: pd.Series, label: object) -> np.ndarray:
+def to_numbers(cells: Cells, label: object) -> np.ndarray:
     """Copy cells into float64, with NaN where they are missing."""
-    if not is_numeric_dtype(cells.dtype):
-        cells = cells.astype(object)
-        if text := next(([cell] for cell in cells if isinstance(cell, str)), None):
-            raise ValueError(f"Column {label!r} takes numbers, but got the text {listing(text)}. Use pd.to_numeric.")
-    try:
-        values = cells.to_numpy(dtype=np.float64, na_value=np.nan, copy=True)
-    except (TypeError, ValueError) as error:
-        raise TypeError(f"Column {label!r} takes numbers: {error}") from None
-    if (huge := np.abs(values) > MAX_MAGNITUDE).any():
+    is_plain = isinstance(cells, np.ndarray) and cells.dtype.kind in "biuf"
+    values = (
+        cells.astype(np.float64) if is_plain else _converted(pd.Series(cells, dtype=cells.dtype, copy=False), label)
+    )
+    if np.count_nonzero(huge := np.abs(values) > MAX_MAGNITUDE):
         raise ValueError(
             f"Column {label!r} holds {values[huge][0]}, but values must be finite and at most {MAX_MAGNITUDE} in size. "
             "The likely cause is a division by zero or a log of zero. Set such cells to NaN to treat them as missing."
         )
     return values
+
+
+def _converted(cells: pd.Series, label: object) -> np.ndarray:
+    if not is_numeric_dtype(cells.dtype):
+        cells = cells.astype(object)
+        if text := next(([cell] for cell in cells if isinstance(cell, str)), None):
+            raise ValueError(f"Column {label!r} takes numbers, but got the text {listing(text)}. Use pd.to_numeric.")
+    try:
+        return cells.to_numpy(dtype=np.float64, na_value=np.nan, copy=True)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"Column {label!r} takes numbers: {error}") from None
 
 
 def number_dtype(dtype: Any) -> Any:
@@ -69,15 +76,17 @@ def _narrowed(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
 class NumericColumn(Column):
     """A column whose encoded values are its own, in the data's units."""
 
-    def encode(self, cells: pd.Series) -> np.ndarray:
+    def encode(self, cells: Cells) -> np.ndarray:
         values = to_numbers(cells, self.label)
         return self._snapped(values) if self.domain.levels else values
 
-    def encode_setting(self, cells: pd.Series) -> np.ndarray:
+    def encode_setting(self, cells: Cells) -> np.ndarray:
         # A constant has no range to hold a setting to. The query warns instead.
         return to_numbers(cells, self.label) if self.kind == "constant" else self.encode(cells)
 
     def decode(self, values: np.ndarray, dtype: Any = None) -> Any:
+        if dtype is values.dtype:
+            return values
         dtype = number_dtype(dtype) if dtype is not None and is_numeric_dtype(dtype) else self.dtype
         storage = getattr(dtype, "numpy_dtype", dtype)
         if storage == np.object_:

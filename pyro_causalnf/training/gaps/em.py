@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from pyro_causalnf.scm import StructuralModel
+from pyro_causalnf.training.cores import map_on_threads
 from pyro_causalnf.training.dataset import Dataset
 from pyro_causalnf.training.gaps.pattern import Pattern
 from pyro_causalnf.training.gaps.posterior import Chains
 from pyro_causalnf.training.node import Rows, refit_mechanism
-from pyro_causalnf.training.threads import map_on_threads
 
 __all__ = ["expectation_maximisation", "starting_rows"]
 
@@ -67,7 +67,7 @@ def expectation_maximisation(
             chains.advance()
             draws.append(chains.draw())
         parts = [settled, *(_diluted(draw, copies * len(draws)) for draw in draws)]
-        list(map_on_threads(partial(_refit, model, parts), nodes, len(data)))
+        list(map_on_threads((partial(_refit, model, parts, node) for node in nodes), len(nodes), len(data)))
 
 
 def _refit(model: StructuralModel, parts: Sequence[Dataset], node: str) -> None:

@@ -1,91 +1,115 @@
 """The Gauss-Newton curvature of a leaf's log-density, for any arrangement of parts."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate, combinations_with_replacement
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from pyro_causalnf.mechanisms.leaf import Leaf
+from pyro_causalnf.mechanisms.curve import Edges
 from pyro_causalnf.mechanisms.part import Part
+from pyro_causalnf.mechanisms.spline import Spline
+from pyro_causalnf.training.node.design import Design
 from pyro_causalnf.training.node.factors import curvature_factors
-from pyro_causalnf.training.node.rows import Rows
+from pyro_causalnf.training.regression import draw_rows, reach
 
 __all__ = ["curvature", "working_response"]
 
 
 @dataclass
-class _Output:
-    """One per-row output of one call to a part."""
+class _Tap:
+    """Stands in for a part, and keeps the inputs and the per-row outputs of each call."""
 
     part: Part
-    inputs: Tensor
-    position: int
-    value: Tensor
+    calls: list[tuple[Tensor, tuple[Tensor, ...]]] = field(default_factory=list)
+
+    def __call__(self, inputs: Tensor) -> Any:
+        result = self.part(inputs)
+        self.calls.append((inputs.detach(), result if isinstance(result, tuple) else (result,)))
+        return result
+
+    def apply(self, inputs: Tensor) -> Tensor:
+        return self(inputs)[0]
 
 
-@contextmanager
-def _recording(leaf: Leaf, num_rows: int) -> Iterator[list[_Output]]:
-    """Collect the parts' outputs. Rows do not interact, so one backward pass to them gives every row's slope."""
-    outputs: list[_Output] = []
-
-    def record(part: Part, arguments: tuple[Tensor], result: Tensor | tuple[Tensor, ...]) -> object:
-        per_row = [value.expand(num_rows) for value in (result if isinstance(result, tuple) else [result])]
-        inputs = arguments[0].detach()
-        inputs = inputs.expand(-1, num_rows) if inputs.dim() == 2 else inputs
-        outputs.extend(_Output(part, inputs, position, value) for position, value in enumerate(per_row))
-        return tuple(per_row) if isinstance(result, tuple) else per_row[0]
-
-    with ExitStack() as hooks, torch.enable_grad():
-        for part in leaf.parts():
-            hooks.enter_context(part.register_forward_hook(record))
-        yield outputs
+def _taps(design: Design) -> dict[str, _Tap]:
+    return {name: _Tap(part) for name, part in design.parts.items()}
 
 
-def _slopes(quantities: list[Tensor], outputs: list[_Output]) -> list[Tensor]:
-    """For each output, the (quantities, rows) matrix of derivatives by it."""
-    values = [output.value for output in outputs]
+def _per_row(design: Design, outputs: dict[str, Any], name: str) -> Tensor:
+    return outputs[name].detach().expand(len(design.rows)).requires_grad_()
+
+
+def _slopes(quantities: list[Tensor], values: list[Tensor]) -> list[Tensor]:
+    """For each value, the (quantities, rows) matrix of derivatives by it.
+
+    Rows do not interact, so one backward pass gives every row's slope.
+    """
     gradients = [
         torch.autograd.grad(quantity.sum(), values, retain_graph=True, materialize_grads=True)
+        if quantity.requires_grad
+        else tuple(map(torch.zeros_like, values))
         for quantity in quantities
     ]
-    return [torch.stack(by_output).detach() for by_output in zip(*gradients, strict=True)]
+    return [torch.stack(by_value) for by_value in zip(*gradients, strict=True)]
 
 
-def curvature(leaf: Leaf, rows: Rows) -> Tensor:
-    """Return the curvature by the weights, summed over the rows."""
-    with _recording(leaf, len(rows)) as outputs:
-        slopes = _slopes(curvature_factors(leaf, rows), outputs)
-    jacobians: list[Tensor] = []
-    for output in outputs:
-        if output.position == 0:
-            jacobians += output.part.jacobians(output.inputs)
+def curvature(design: Design, sample: tuple[float, torch.Generator] | None = None) -> Tensor:
+    """Return the curvature by the weights, summed over the rows, or estimated from a `sample` of about so many."""
+    taps, outputs = _taps(design), design.outputs()
+    predictions = {name: _per_row(design, outputs, name) for name in design.regressors}
+    with torch.enable_grad():
+        factors = curvature_factors(design.leaf, predictions | taps, design.rows.value)
+        calls = [(tap.part, inputs, results) for tap in taps.values() for inputs, results in tap.calls]
+        slopes = _slopes(factors, [*predictions.values(), *(value for *_, results in calls for value in results)])
 
-    parts = leaf.parts()
+    rows: Tensor | slice = slice(None)
+    counts = design.rows.counts
+    if sample is not None:
+        sensitivities = [reach(design.inputs)] * len(predictions)
+        sensitivities += [
+            rarity for part, inputs, results in calls for rarity in [_rarity(part, inputs)] * len(results)
+        ]
+        shares = torch.stack([slope.square().sum(0) * size for slope, size in zip(slopes, sensitivities, strict=True)])
+        shares = shares.mul_(counts).nan_to_num_(0, 0, 0)
+        rows, inflation = draw_rows((shares.sum(1) + 1e-300).reciprocal() @ shares + 1 / len(counts), *sample)
+        counts, slopes = counts[rows] * inflation, [slope[:, rows] for slope in slopes]
+
+    parts = design.leaf.parts()
     ends = list(accumulate(len(part.weight) for part in parts))
-    place = {part: slice(end - len(part.weight), end) for part, end in zip(parts, ends, strict=True)}
-    total = rows.value.new_zeros(ends[-1], ends[-1])
+    index = torch.arange(ends[-1], device=counts.device)
+    place = {part: index[end - len(part.weight) : end] for part, end in zip(parts, ends, strict=True)}
+    places = [torch.cat([place[term] for term, _ in terms]) for terms in design.regressors.values()]
+    jacobians = [torch.cat([features[:, rows] for _, features in terms]) for terms in design.regressors.values()]
+    for part, inputs, results in calls:
+        places += [place[part]] * len(results)
+        jacobians += part.jacobians(inputs[rows])
+
+    total = counts.new_zeros(ends[-1], ends[-1])
     # The shorter Jacobian of each pair is the one to multiply by the rows' weights.
-    order = sorted(range(len(outputs)), key=lambda index: len(jacobians[index]))
-    counts = rows.counts
+    order = sorted(range(len(places)), key=lambda output: len(places[output]))
     for first, second in combinations_with_replacement(order, 2):
         coupling = (slopes[first] * slopes[second]).sum(0).mul_(counts)
         block = (jacobians[first] * coupling) @ jacobians[second].T
-        total[place[outputs[first].part], place[outputs[second].part]] += block / (1 + (first == second))
+        total.index_put_((places[first][:, None], places[second]), block / (1 + (first == second)), accumulate=True)
     return total + total.T
 
 
-def working_response(leaf: Leaf, rows: Rows) -> tuple[Tensor, Tensor]:
+def _rarity(part: Part, inputs: Tensor) -> Tensor:
+    """Return, per row, one over the number of rows that bear on the same weights."""
+    piece = Edges(part.knots).pieces(inputs) if isinstance(part, Spline) else inputs
+    return piece.bincount().reciprocal().index_select(0, piece)
+
+
+def working_response(design: Design) -> tuple[Tensor, Tensor]:
     """Return, per row, Newton's step for the leaf's location and the curvature behind it."""
-
-    def by_location(quantities: Callable[[], list[Tensor]]) -> Tensor:
-        with _recording(leaf, len(rows)) as outputs:
-            return _slopes(quantities(), [o for o in outputs if o.part is leaf.location.affine])[0]
-
-    score = by_location(lambda: [leaf(rows.parents).log_prob(rows.value)])[0]
-    weight = by_location(lambda: curvature_factors(leaf, rows)).square().sum(0)
+    outputs = design.outputs()
+    outputs["location"] = location = _per_row(design, outputs, "location")
+    with torch.enable_grad():
+        factors = curvature_factors(design.leaf, outputs | _taps(design), design.rows.value)
+        slopes = _slopes([design.log_prob(outputs), *factors], [location])[0]
+    score, weight = slopes[0], slopes[1:].square().sum(0)
     weight = weight.clamp(min=1e-3 * float(weight.median()) + 1e-12)
     # A few rows on a sharp edge of the noise must not outweigh all the others.
     return score / weight, weight.clamp(max=4 * float(weight.kthvalue(1 + len(weight) * 99 // 100).values))

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from pyro_causalnf.mechanisms.leaf import Leaf
 from pyro_causalnf.mechanisms.regressor import Regressor
 from pyro_causalnf.training.node.derivatives import working_response
+from pyro_causalnf.training.node.design import Design
 from pyro_causalnf.training.node.newton import maximise
 from pyro_causalnf.training.node.pruning import prune
 from pyro_causalnf.training.node.rows import Rows
@@ -22,6 +23,7 @@ LeafT = TypeVar("LeafT", bound=Leaf)
 
 # Nats charged per effective weight: more than Akaike's one, because the weights were also searched for.
 _PRICE = 1.5
+_TOLERANCE = 0.2
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,7 @@ class Draft(Generic[LeafT]):
     Attributes:
         inputs: The parents' standardised matrix.
         search: Finds the location.
+        noise_search: Finds the other regressors.
         location_freedom: The location's effective number of weights, hidden ones included.
         score: The log-density, less a price for each effective weight.
     """
@@ -39,12 +42,14 @@ class Draft(Generic[LeafT]):
     rows: Rows
     inputs: Tensor
     search: Search
+    noise_search: Search
     location_freedom: float = 1.0
     score: float = -math.inf
 
     @classmethod
     def of(cls, leaf: LeafT, rows: Rows, generator: torch.Generator) -> Self:
-        return cls(leaf, rows, leaf.inputs(rows.parents)[0].expand(-1, len(rows)), Search(generator))
+        inputs = leaf.inputs(rows.parents)[0].expand(-1, len(rows))
+        return cls(leaf, rows, inputs, Search(generator), Search(generator, sparse=True))
 
     def changed(self, step: str, max_steps: int = 25, **modules: nn.Module | None) -> Self:
         """Copy the leaf with some of its modules replaced, and maximise over all its weights."""
@@ -53,7 +58,7 @@ class Draft(Generic[LeafT]):
         leaf = copy.deepcopy(self.leaf, kept)
         for name, module in modules.items():
             setattr(leaf, name, module)
-        optimum = maximise(leaf, lambda: [self.rows], None, max_steps, tolerance=0.2)
+        optimum = maximise(leaf, self.rows, max_steps, _TOLERANCE, sampler=self.search.generator)
         in_location = set(leaf.location.terms)
         freedom = self.location_freedom + sum(f for part, f in optimum.freedom.items() if part not in in_location)
         leaf.history.append((step, optimum.log_density / self.rows.total))
@@ -69,7 +74,7 @@ class Draft(Generic[LeafT]):
 
     def location_problem(self, known_variance: bool = True) -> Problem:
         """Return the least-squares problem that matches the log-density around the present location."""
-        step, curvature = working_response(self.leaf, self.rows)
+        step, curvature = working_response(Design(self.leaf, self.rows))
         weight = curvature * self.rows.counts
         return Problem(self.inputs, self.location() + step, weight, self.rows.total, known_variance)
 
@@ -78,10 +83,11 @@ class Draft(Generic[LeafT]):
         return self.located(self.search.fit(self.location_problem(known_variance)))
 
     def finished(self) -> LeafT:
-        """Return the leaf, pruned."""
+        """Return the leaf, pruned, with a posterior from all the rows."""
+        maximise(self.leaf, self.rows, 0, _TOLERANCE)
         for regressor in self.leaf.children():
             if isinstance(regressor, Regressor):
-                inputs = self.inputs if regressor is self.leaf.location else self.leaf.inputs.confine(self.inputs)
+                inputs = self.leaf.view(regressor)(self.inputs)
                 prune(self.leaf, regressor, inputs, self.search.generator)
         return self.leaf
 

@@ -1,7 +1,9 @@
 """For each kind of leaf, per-row quantities whose gradients' outer products sum to its curvature."""
 
 import math
+from collections.abc import Mapping
 from functools import singledispatch
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,26 +12,25 @@ from pyro_causalnf.mechanisms.cumulative import Cumulative
 from pyro_causalnf.mechanisms.leaf import Leaf
 from pyro_causalnf.mechanisms.numeric import Continuous, Numeric
 from pyro_causalnf.mechanisms.scalar import normal_log_density, normal_log_mass
-from pyro_causalnf.training.node.rows import Rows
 
 __all__ = ["curvature_factors"]
 
 
 @singledispatch
-def curvature_factors(leaf: Leaf, rows: Rows) -> list[Tensor]:
-    """Return the factors, each a value per row."""
+def curvature_factors(leaf: Leaf, outputs: Mapping[str, Any], value: Tensor) -> list[Tensor]:
+    """Return the factors, each a value per row, given the regressors' values and the other components themselves."""
     raise TypeError(f"A {type(leaf).__name__} cannot be fitted by Gauss-Newton.")
 
 
 @curvature_factors.register
-def _(leaf: Numeric, rows: Rows) -> list[Tensor]:
-    distribution = leaf(rows.parents)
+def _(leaf: Numeric, outputs: Mapping[str, Any], value: Tensor) -> list[Tensor]:
+    distribution = leaf.distribution(value.shape, **outputs)
     if isinstance(distribution, Continuous):
         # For any increasing flow to a normal u with log-slope l, the Fisher information is E[du du' + dl dl'].
-        return list(distribution.normalise(rows.value))
+        return list(distribution.normalise(value))
 
     # An interval tells as much as a point when it is narrow, and less as the noise inside it spreads.
-    low, high = distribution.noise_interval(rows.value)
+    low, high = distribution.noise_interval(value)
     with torch.no_grad():
         log_mass = normal_log_mass(low, high)
         at_low, at_high = ((normal_log_density(end) - log_mass).clamp(max=30).exp() for end in (low, high))
@@ -41,13 +42,13 @@ def _(leaf: Numeric, rows: Rows) -> list[Tensor]:
 
 
 @curvature_factors.register
-def _(leaf: Cumulative, rows: Rows) -> list[Tensor]:
+def _(leaf: Cumulative, outputs: Mapping[str, Any], value: Tensor) -> list[Tensor]:
     # The three terms of a level's log-probability each depend on one of: its low end, its high end, its width.
     last = len(leaf.domain.levels) - 1
-    codes = leaf.domain.codes(rows.value)
-    location = leaf.location(*leaf.inputs(rows.parents))
-    low = leaf.cutpoints((codes - 1).clamp(min=0)) - location
-    high = leaf.cutpoints(codes.clamp(max=last - 1)) - location
+    codes = leaf.domain.codes(value)
+    location, cutpoints = outputs["location"], outputs["cutpoints"]
+    low = cutpoints((codes - 1).clamp(min=0)) - location
+    high = cutpoints(codes.clamp(max=last - 1)) - location
     has_low, has_high = codes > 0, codes < last
     factors = [end * (has / 2 / (end / 2).cosh()).detach() for end, has in ((low, has_low), (high, has_high))]
     if last > 1:

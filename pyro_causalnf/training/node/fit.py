@@ -50,7 +50,7 @@ def refit_mechanism(mechanism: Mechanism, batches: Batches, reduce: Reduce | Non
     if isinstance(mechanism, Leaf):
         compact = Rows.tallied if mechanism.domain.discrete else lambda rows: rows
         is_trainable = mechanism.location.affine.weight.requires_grad
-        optimum = maximise(mechanism.requires_grad_(), _mapped(compact, batches), reduce, max_steps=15, tolerance=0.005)
+        optimum = maximise(mechanism.requires_grad_(), _mapped(compact, batches), 15, tolerance=0.005, reduce=reduce)
         mechanism.requires_grad_(is_trainable)
         if optimum.log_density == -torch.inf:
             raise ValueError("Some rows are impossible under the fitted mechanism; check for values out of its domain.")

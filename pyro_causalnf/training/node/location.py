@@ -13,7 +13,7 @@ from pyro_causalnf.mechanisms.spline import Spline
 from pyro_causalnf.mechanisms.stages import Link
 from pyro_causalnf.training.node.draft import Draft
 from pyro_causalnf.training.node.rows import Rows, centre_and_spread
-from pyro_causalnf.training.regression import Problem, Search, fit_line
+from pyro_causalnf.training.regression import Problem, fit_line
 
 __all__ = ["first_draft", "links", "optimism"]
 
@@ -40,7 +40,7 @@ def first_draft(draft: Draft[Numeric], warp: Spline | None = None, networks: boo
     rows, is_discrete = draft.rows, draft.leaf.domain.discrete
     target = draft.leaf.link(rows.value)[0]
     target = target if warp is None else warp(target)[0]
-    search = Search(draft.search.generator)
+    search = draft.search.afresh()
     plain = problem = Problem(draft.inputs, target, rows.counts, rows.total)
     fit = fit_line(problem)
     for _ in range(3):

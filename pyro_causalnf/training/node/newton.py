@@ -1,7 +1,7 @@
 """Second-order maximisation of a leaf's own log-density, over all of its weights at once."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 from pyro_causalnf.mechanisms.leaf import Leaf
 from pyro_causalnf.mechanisms.part import Part
 from pyro_causalnf.training.node.derivatives import curvature
+from pyro_causalnf.training.node.design import Design
 from pyro_causalnf.training.node.rows import Rows
 from pyro_causalnf.training.regression.evidence import cholesky
 
@@ -18,7 +19,10 @@ __all__ = ["Batches", "Optimum", "Reduce", "maximise"]
 Batches = Callable[[], Iterable[Rows]]
 Reduce = Callable[[Tensor], Tensor]
 
-_ROWS_PER_BLOCK = 10_000
+_ROWS_PER_BLOCK = 25_000
+_ROWS_PER_BLOCK_ON_GPU = 500_000
+_CURVATURE_ROWS = 2000
+_CURVATURE_ROWS_PER_WEIGHT = 15
 # The curvature is computed afresh once the log-density per row has risen by this much.
 _STALE_AFTER = 0.05
 
@@ -34,9 +38,10 @@ class Optimum:
 class _Objective:
     """The log-density of a leaf's site plus the log-prior of its weights, summed over all batches and processes."""
 
-    def __init__(self, leaf: Leaf, batches: Batches, reduce: Reduce | None) -> None:
+    def __init__(self, leaf: Leaf, rows: Rows | Batches, reduce: Reduce | None) -> None:
         self.leaf = leaf
-        self.batches = batches
+        self.batches = (lambda: [rows]) if isinstance(rows, Rows) else rows
+        self.kept = list(self._designs()) if isinstance(rows, Rows) else None
         self.reduce = reduce
         self.weights = [part.weight for part in leaf.parts()]
         self.precision = torch.cat([part.precision for part in leaf.parts()])
@@ -53,41 +58,59 @@ class _Objective:
         value = float(sums[1]) + self.log_prior(weights) if sums.isfinite().all() else -math.inf
         return value, sums[2:] - self.precision * weights
 
-    def curvature(self) -> Tensor:
+    def curvature(self, generator: torch.Generator | None) -> Tensor:
         size = len(self.precision)
-        return self._sum(lambda rows: curvature(self.leaf, rows), size, size).nan_to_num() + self.precision.diag()
+        share = max(_CURVATURE_ROWS, _CURVATURE_ROWS_PER_WEIGHT * size) / self.num_rows
+
+        def of_block(design: Design) -> Tensor:
+            return curvature(
+                design, None if generator is None or share > 0.5 else (share * len(design.rows), generator)
+            )
+
+        return self._sum(of_block, size, size).nan_to_num() + self.precision.diag()
 
     @torch.enable_grad()
-    def _first_order(self, rows: Rows) -> Tensor:
-        counts = rows.counts
-        total = counts @ self.leaf(rows.parents).log_prob(rows.value)
+    def _first_order(self, design: Design) -> Tensor:
+        counts = design.rows.counts
+        total = counts @ design.log_prob(design.outputs())
         gradients = torch.autograd.grad(total, self.weights, materialize_grads=True)
         return torch.cat([counts.sum()[None], total.detach()[None], *gradients])
 
-    def _sum(self, of_rows: Callable[[Rows], Tensor], *shape: int) -> Tensor:
+    def _sum(self, of_block: Callable[[Design], Tensor], *shape: int) -> Tensor:
         total = self.precision.new_zeros(shape)
-        for batch in self.batches():
-            for rows in batch.blocks(_ROWS_PER_BLOCK):
-                total += of_rows(rows)
+        for design in self.kept or self._designs():
+            total += of_block(design)
         return total if self.reduce is None else self.reduce(total)
+
+    def _designs(self) -> Iterator[Design]:
+        size = _ROWS_PER_BLOCK if self.leaf.inputs.centre.is_cpu else _ROWS_PER_BLOCK_ON_GPU
+        return (Design(self.leaf, rows) for batch in self.batches() for rows in batch.blocks(size))
 
 
 @torch.no_grad()
-def maximise(leaf: Leaf, batches: Batches, reduce: Reduce | None, max_steps: int, tolerance: float) -> Optimum:
+def maximise(
+    leaf: Leaf,
+    rows: Rows | Batches,
+    max_steps: int,
+    tolerance: float,
+    reduce: Reduce | None = None,
+    sampler: torch.Generator | None = None,
+) -> Optimum:
     """Maximise in place by Gauss-Newton with BFGS corrections, and keep the Laplace posterior in the leaf.
 
     Args:
         leaf: The mechanism, whose weights are the starting point and must require gradients.
-        batches: Gives all rows afresh on every call.
-        reduce: Sums a tensor over the processes that each hold some of the rows.
+        rows: Few enough rows to keep their features in memory, or a function that gives all afresh on every call.
         max_steps: The most steps to try.
         tolerance: Stop when a step promises fewer nats than this.
+        reduce: Sums a tensor over the processes that each hold some of the rows.
+        sampler: Picks some of many rows to estimate the curvature from, which leaves the posterior rough.
     """
-    objective, weights, parts = _Objective(leaf, batches, reduce), leaf.weights(), leaf.parts()
+    objective, weights, parts = _Objective(leaf, rows, reduce), leaf.weights(), leaf.parts()
     value, gradient = objective.at(weights)
     if not math.isfinite(value):
         return Optimum(-math.inf, dict.fromkeys(parts, 0.0))
-    corrected = exact = objective.curvature()
+    corrected = exact = objective.curvature(sampler)
     value_when_exact, stride = value, 1.0
     for _ in range(max_steps):
         step = stride * torch.cholesky_solve(gradient[:, None], cholesky(corrected))[:, 0]
@@ -102,7 +125,7 @@ def maximise(leaf: Leaf, batches: Batches, reduce: Reduce | None, max_steps: int
         corrected = _bfgs(corrected, step, gradient - trial_gradient)
         weights, value, gradient, stride = weights + step, trial_value, trial_gradient, min(3 * stride, 1.0)
         if value - value_when_exact > _STALE_AFTER * objective.num_rows:
-            corrected = exact = objective.curvature()
+            corrected = exact = objective.curvature(sampler)
             value_when_exact = value
     leaf.set_weights(weights)
     identity = torch.eye(len(weights), dtype=weights.dtype, device=weights.device)

@@ -6,7 +6,7 @@ from pyro_causalnf.mechanisms.numeric import Numeric
 from pyro_causalnf.mechanisms.regressor import Regressor
 from pyro_causalnf.training.node.draft import Draft
 from pyro_causalnf.training.node.residuals import Residuals
-from pyro_causalnf.training.regression import Fit, Problem, Search
+from pyro_causalnf.training.regression import Fit, Problem
 
 __all__ = ["leaning", "scaled", "shaped"]
 
@@ -53,5 +53,5 @@ def _explain(draft: Draft[Numeric], current: Tensor | float, step: Tensor) -> Fi
         return None
     inputs, weight = draft.leaf.inputs.confine(draft.inputs), rows.counts / (step.var() + 1e-9)
     problem = Problem(inputs, current + step, weight, rows.total, known_variance=True)
-    fit = Search(draft.search.generator, sparse=True).fit(problem, networks=False)
+    fit = draft.noise_search.fit(problem, networks=False)
     return fit if fit.freedom > 1.01 else None

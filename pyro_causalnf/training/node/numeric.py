@@ -10,6 +10,7 @@ from pyro_causalnf.mechanisms.numeric import Numeric
 from pyro_causalnf.mechanisms.regressor import Regressor
 from pyro_causalnf.mechanisms.reshaped import Reshaped
 from pyro_causalnf.training.node.derivatives import working_response
+from pyro_causalnf.training.node.design import Design
 from pyro_causalnf.training.node.draft import Draft
 from pyro_causalnf.training.node.location import first_draft, links, optimism
 from pyro_causalnf.training.node.noise import leaning, scaled, shaped
@@ -77,7 +78,7 @@ def _shape_hardly_helps(draft: Draft[Numeric]) -> bool:
     leaf = draft.leaf
     if not leaf.parents or leaf.shape is None or leaf.warp is not None:
         return False
-    residuals, (step, curvature) = Residuals(draft), working_response(leaf, draft.rows)
+    residuals, (step, curvature) = Residuals(draft), working_response(Design(leaf, draft.rows))
     score = step * curvature * residuals.log_scale.exp()
     return bool(score.square().mean() * residuals.standardised.var() < _WORTHWHILE_EFFICIENCY)
 

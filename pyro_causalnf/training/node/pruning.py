@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from pyro_causalnf.mechanisms.leaf import Leaf
-from pyro_causalnf.mechanisms.regressor import Regressor, Ridges, Term, subsets
+from pyro_causalnf.mechanisms.regressor import Regressor
+from pyro_causalnf.mechanisms.terms import Ridges, Term, subsets
 from pyro_causalnf.training.regression import spread_rows
 from pyro_causalnf.training.regression.evidence import cholesky
 
@@ -16,6 +17,8 @@ __all__ = ["prune"]
 _CHANGE = 0.02
 _LOST_VARIANCE = 0.1
 _ROWS = 1200
+# In units' worth of time per query.
+_COST_OF_MONOMIAL = 4.0
 _TINY = 1e-30
 # Keeps weights small enough for units that run in single precision.
 _JITTER = 1e-9
@@ -34,16 +37,28 @@ def prune(leaf: Leaf, regressor: Regressor, inputs: Tensor, generator: torch.Gen
     features = torch.cat([term.jacobians(probes)[0] for term in terms])
     features /= (root.T @ features).norm(dim=0)
     gram = features @ features.T / features.shape[1]
+    forced, costs = len(regressor.affine.weight), torch.cat([_cost(term) for term in terms])
     targets = torch.cat([weight[:, None] / _CHANGE**0.5, root / _LOST_VARIANCE**0.5], 1)
-    kept = _select(gram, targets, num_forced=len(regressor.affine.weight))
+    kept = _select(gram, targets, costs, forced)
+    projection = _projection(gram, kept)
+    weight, gram = projection @ weight, gram[kept][:, kept]
 
-    # Kept features keep their weights, and share out those of the dropped ones.
-    projection, block = torch.eye(len(weight)).to(gram)[kept], gram[kept][:, kept]
-    factor = cholesky(block, _TINY, _JITTER)
-    projection += torch.cholesky_solve(gram[kept] - block @ projection, factor)
+    # The function itself needs fewer features than its posterior, and queries skip those with no weight.
+    used = _select(gram, weight[:, None] / _CHANGE**0.5, costs[kept], forced)
+    weight = torch.zeros_like(weight).index_copy(0, used, _projection(gram, used) @ weight)
     variance = projection.square() @ torch.cat([term.precision for term in terms]).reciprocal()
-    regressor.terms = nn.ModuleList(subsets(terms, kept, projection @ weight, 1 / variance))
+    regressor.terms = nn.ModuleList(subsets(terms, kept, weight, 1 / variance))
     leaf.posterior_root = torch.linalg.qr(torch.cat([before, projection @ root, after]).T, mode="r").R.T
+
+
+def _cost(term: Term) -> Tensor:
+    return torch.full_like(term.precision, 1.0 if isinstance(term, Ridges) else _COST_OF_MONOMIAL)
+
+
+def _projection(gram: Tensor, kept: Tensor) -> Tensor:
+    """Return the map by which kept features keep their weights, and share out those of the dropped ones."""
+    own, block = torch.eye(len(gram)).to(gram)[kept], gram[kept][:, kept]
+    return own + torch.cholesky_solve(gram[kept] - block @ own, cholesky(block, _TINY, _JITTER))
 
 
 def _probes(inputs: Tensor, generator: torch.Generator) -> Tensor:
@@ -54,19 +69,20 @@ def _probes(inputs: Tensor, generator: torch.Generator) -> Tensor:
     return torch.cat([rows, rows.gather(1, order) * stretch], 1)
 
 
-def _select(gram: Tensor, targets: Tensor, num_forced: int) -> Tensor:
-    """Take the first features, then greedily more, until the functions with weights `targets` err by under one."""
-    floor = _JITTER * gram.diagonal() + _TINY
-    remaining, matches = gram.clone(), gram @ targets
-    error = float((targets * matches).sum())
-    kept: list[int] = []
-    while len(kept) < len(gram) and (len(kept) < num_forced or error > 1):
-        gains = matches.square().sum(1) / (remaining.diagonal() + floor)
-        gains[kept] = -1
-        pick = len(kept) if len(kept) < num_forced else int(gains.argmax())
-        error -= float(gains[pick])
-        share = remaining[pick] / (remaining[pick, pick] + floor[pick])
-        matches = matches - share.outer(matches[pick])
-        remaining = remaining - share.outer(remaining[pick])
-        kept.append(pick)
+def _select(gram: Tensor, targets: Tensor, costs: Tensor, num_forced: int) -> Tensor:
+    """Greedily drop features after the first few, while the functions with weights `targets` err by under one."""
+    inverse, targets = torch.cholesky_inverse(cholesky(gram, _TINY, _JITTER)), targets.clone()
+    barred = torch.zeros_like(costs)
+    barred[:num_forced] = torch.inf
+    error, kept = 0.0, set(range(len(gram)))
+    while len(kept) > num_forced:
+        losses = targets.square().sum(1) / inverse.diagonal().clamp(min=_TINY) + barred
+        pick = int((losses / costs).argmin())
+        if not (error := error + float(losses[pick])) < 1:
+            break
+        share = inverse[pick] / inverse[pick, pick]
+        targets.addr_(share, targets[pick].clone(), alpha=-1)
+        inverse.addr_(share, inverse[pick].clone(), alpha=-1)
+        barred[pick] = torch.inf
+        kept.remove(pick)
     return torch.tensor(sorted(kept), device=gram.device)

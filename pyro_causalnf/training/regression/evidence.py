@@ -1,8 +1,12 @@
-"""Ridge regression whose penalties, one per group of weights, are set by the marginal likelihood."""
+"""Ridge regression whose penalties, one per group of weights, are set by the marginal likelihood.
+
+The vectors here are short, and on those NumPy is several times quicker than torch.
+"""
 
 import math
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -27,28 +31,31 @@ class Groups:
         doubt: How many times larger than chance a group's effect must be to keep it; 1 is the plain evidence.
     """
 
-    index: Tensor
-    least: Tensor
-    most: Tensor
-    doubt: Tensor
+    index: np.ndarray
+    least: np.ndarray
+    most: np.ndarray
+    doubt: np.ndarray
 
-    def sum(self, values: Tensor) -> Tensor:
-        return torch.zeros_like(self.least).index_add_(0, self.index, values)
+    def sum(self, values: np.ndarray) -> np.ndarray:
+        return np.bincount(self.index, values, len(self.least))
 
-    def update(self, weight: Tensor, determined: Tensor, strictness: float = 1.0) -> tuple[Tensor, Tensor]:
+    def limit(self, precisions: np.ndarray) -> np.ndarray:
+        return np.minimum(np.maximum(precisions, self.least), self.most)
+
+    def update(self, weight: np.ndarray, determined: np.ndarray, strictness: float = 1.0) -> tuple[np.ndarray, ...]:
         """Take one step of MacKay's fixed point. Returns each group's precision and its degrees of freedom."""
-        freedom = self.sum(determined).clamp(min=1e-9)
-        charged = freedom + strictness * (self.doubt - 1) * freedom.clamp(max=1)
-        return (charged / (self.sum(weight.square()) + 1e-30)).clamp(self.least, self.most), freedom
+        freedom = np.maximum(self.sum(determined), 1e-9)
+        charged = freedom + strictness * (self.doubt - 1) * np.minimum(freedom, 1)
+        return self.limit(charged / (self.sum(weight * weight) + 1e-30)), freedom
 
 
 @dataclass(frozen=True)
 class Ridge:
     """The weights that stayed on, by position, with their prior precisions."""
 
-    kept: Tensor
-    weight: Tensor
-    precision: Tensor
+    kept: np.ndarray
+    weight: np.ndarray
+    precision: np.ndarray
     freedom: float
     log_evidence: float
 
@@ -56,40 +63,45 @@ class Ridge:
 def cholesky(curvature: Tensor, precision: Tensor | float = 0.0, jitter: float = 1e-12) -> Tensor:
     """Factor curvature plus prior, inflating the diagonal by `jitter`, or by as much as rounding errors need."""
     while True:
-        inflated = curvature + torch.diag(precision + jitter * curvature.diagonal())
+        inflated = curvature.clone()
+        (diagonal := inflated.diagonal()).add_(diagonal, alpha=jitter).add_(precision)
         root, failure = torch.linalg.cholesky_ex(inflated, check_errors=jitter > 1)
         if not failure:
             return root
         jitter *= 10
 
 
-def tune_ridge(problem: Problem, gram: Tensor, groups: Groups, offered: Tensor) -> Ridge:
-    """Fit the `offered` features. `gram` holds the weighted products of all features and, last, the target."""
-    kept, total = offered, float(gram[-1, -1])
+def tune_ridge(problem: Problem, gram: np.ndarray, groups: Groups, count: int) -> Ridge:
+    """Fit the first `count` features. `gram` holds the weighted products of all features and, last, the target."""
+    kept, total = np.arange(count), float(gram[-1, -1])
+    block, moment = gram[:count, :count], gram[:count, -1]
     variance = problem.variance(total, 0)
-    strength = groups.sum(gram.diagonal()[:-1]) / groups.sum(torch.ones_like(gram[0, :-1])).clamp(min=1)
-    precisions = (strength / variance / problem.num_rows / 100).clamp(groups.least, groups.most)
+    strength = groups.sum(gram.diagonal()[:-1]) / np.maximum(groups.sum(np.ones(len(gram) - 1)), 1)
+    precisions, is_optional = groups.limit(strength / variance / problem.num_rows / 100), np.isinf(groups.most)
     previous = -math.inf
     for round_ in range(_MAX_ROUNDS):
-        block, moment, precision = gram[kept[:, None], kept], gram[kept, -1], precisions[groups.index[kept]]
-        root = cholesky(block / variance, precision)
-        covariance = torch.cholesky_inverse(root)
-        weight = covariance @ moment / variance
-        determined = (1 - precision * covariance.diagonal()).clamp(min=0)
-        error, freedom = max(total - float(weight @ (2 * moment - block @ weight)), 0.0), float(determined.sum())
-        occam = float(precision @ weight.square() - precision.log().sum() + 2 * root.diagonal().log().sum())
+        active = Groups(groups.index[kept], groups.least, groups.most, groups.doubt)
+        precision = precisions[active.index]
+        root = cholesky(torch.from_numpy(block / variance), torch.from_numpy(precision))
+        covariance = torch.cholesky_inverse(root).numpy()
+        # Unlike `@`, einsum starts no threads of its own.
+        weight = np.einsum("ij,j", covariance, moment) / variance
+        error = max(total - float(weight @ (2 * moment - np.einsum("ij,j", block, weight))), 0.0)
+        determined = np.maximum(1 - precision * covariance.diagonal(), 0)
+        freedom = float(determined.sum())
+        occam = float((precision * weight * weight + np.log(root.numpy().diagonal() ** 2 / precision)).sum())
         log_evidence = -(error / variance + problem.num_rows * math.log(variance) + occam) / 2
         ridge = Ridge(kept, weight, precision, freedom, log_evidence)
 
         # Doubt grows slowly, because at first collinear features all look weak.
-        active = Groups(groups.index[kept], groups.least, groups.most, groups.doubt)
         precisions, group_freedom = active.update(weight, determined, min(round_ / _ROUNDS_OF_LENIENCE, 1.0))
-        alive = (group_freedom > _NEGLIGIBLE_FREEDOM) | groups.most.isfinite()
-        kept = kept[alive[active.index]]
+        support = np.where(is_optional, group_freedom, math.inf)[active.index]
+        if (weakest := support.min()) <= _NEGLIGIBLE_FREEDOM:
+            alive = support > _NEGLIGIBLE_FREEDOM
+            kept, block, moment = kept[alive], block[alive][:, alive], moment[alive]
         variance = problem.variance(error, freedom)
-        fading = bool(((group_freedom < 0.3) & groups.most.isinf())[active.index].any())
-        is_strict = round_ > _ROUNDS_OF_LENIENCE or groups.most[active.index].isfinite().all()
-        if abs(log_evidence - previous) < 0.05 and is_strict and not fading:
+        is_strict = round_ > _ROUNDS_OF_LENIENCE or weakest == math.inf
+        if abs(log_evidence - previous) < 0.05 and is_strict and weakest >= 0.3:
             break
         previous = log_evidence
     return ridge

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from pyro_causalnf.mechanisms.regressor import Monomials, Ridges, Term
+from pyro_causalnf.mechanisms.terms import Monomials, Ridges, Term
 from pyro_causalnf.training.regression.problem import Problem
 
 __all__ = ["Candidates", "curves", "monomials"]

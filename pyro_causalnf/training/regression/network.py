@@ -3,12 +3,14 @@
 import math
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from pyro_causalnf.mechanisms.regressor import Affine, Ridges
+from pyro_causalnf.mechanisms.terms import Affine, Ridges
 from pyro_causalnf.training.regression.evidence import Groups, cholesky
 from pyro_causalnf.training.regression.problem import Fit, Problem
+from pyro_causalnf.training.regression.sampling import draw_rows, reach
 
 __all__ = ["Network", "Sample"]
 
@@ -35,10 +37,9 @@ class Sample:
         target, weight = problem.target.float(), problem.weight.float()
         if len(target) <= 1.5 * _CURVATURE_ROWS:
             return [cls(inputs, target, weight, inputs, weight.sqrt(), problem)]
-        # Outlying rows alone pin the function down where they lie, so none of them may be left out.
-        reach = inputs.square().amax(0).square() + inputs.square().amax(0).square().median()
-        start, _ = _draw_rows(reach, generator)
-        rows, inflation = _draw_rows(reach * weight, generator)
+        importance = reach(inputs[:-1])
+        start, _ = draw_rows(importance, _CURVATURE_ROWS, generator)
+        rows, inflation = draw_rows(importance * weight, _CURVATURE_ROWS, generator)
         share = len(start) / len(target)
         part = Problem(
             problem.inputs[:, start],
@@ -52,15 +53,6 @@ class Sample:
             cls(first, target[start], weight[start], first, weight[start].sqrt(), part),
             cls(inputs, target, weight, inputs[:, rows], (weight[rows] * inflation).sqrt(), problem),
         ]
-
-
-def _draw_rows(importance: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
-    """Pick rows with chances that follow their importance. Returns them and the reciprocals of their chances."""
-    chance = importance
-    for _ in range(4):
-        chance = (chance * _CURVATURE_ROWS / chance.sum()).clamp(max=1)
-    rows = (torch.rand(len(chance), generator=generator).to(chance.device) < chance).nonzero()[:, 0]
-    return rows, 1 / chance[rows]
 
 
 class Network:
@@ -84,10 +76,10 @@ class Network:
 
         # Groups: one per input, so that idle inputs fade; then offsets, output weights and the linear term.
         index = list(range(size)) * width + [size] * width + [size + 1] * size
-        least = inputs.new_tensor([0.02] * size + [1e-2, 1e-2])
-        most = inputs.new_tensor([1e4] * self.num_inputs + [1.0, 1e6, 1e4])
-        self.groups = Groups(torch.tensor(index, device=inputs.device), least, most, torch.ones_like(least))
-        self.precisions = inputs.new_tensor([self.num_inputs / 3] * self.num_inputs + [0.3, 1.0, 1.0])
+        least = np.array([0.02] * size + [1e-2, 1e-2])
+        most = np.array([1e4] * self.num_inputs + [1.0, 1e6, 1e4])
+        self.groups = Groups(np.array(index), least, most, np.ones_like(least))
+        self._set_precisions(np.array([self.num_inputs / 3] * self.num_inputs + [0.3, 1.0, 1.0]))
         self.freedom = self.linear_freedom = 0.0
         self.damping = 1e-2
         self.steps = 0
@@ -103,7 +95,7 @@ class Network:
             self.steps += 1
             if self.steps % 3 == 0 and self.steps > 3:
                 self._tune(curvature)
-            precision = self.precisions[self.groups.index]
+            precision = self.precision
             gradient -= precision * self.weight
             loss = error / variance + float(precision @ self.weight.square())
             typical, gain = float(curvature.diagonal().mean()), 0.0
@@ -124,9 +116,9 @@ class Network:
 
     def fit(self, inputs: Tensor) -> Fit:
         hidden, output, linear = self._split(self.weight)
-        size = self.num_inputs + 1
-        ridges = Ridges(output, self.precisions[size].expand_as(output), hidden[:, :-1].float(), hidden[:, -1].float())
-        affine = Affine(linear.roll(1), self.precisions[size + 1].expand_as(linear))
+        _, output_precision, linear_precision = self._split(self.precision)
+        ridges = Ridges(output, output_precision, hidden[:, :-1].float(), hidden[:, -1].float())
+        affine = Affine(linear.roll(1), linear_precision)
         return Fit.of([affine, ridges], inputs, self.freedom)
 
     def _split(self, weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -157,14 +149,17 @@ class Network:
         return (jacobian @ jacobian.T).double()
 
     def _tune(self, curvature: Tensor) -> None:
-        precision = self.precisions[self.groups.index]
-        spread = torch.cholesky_inverse(cholesky(curvature, precision, _JITTER)).diagonal()
-        determined = (1 - precision * spread).clamp(min=0)
+        spread = torch.cholesky_inverse(cholesky(curvature, self.precision, _JITTER)).diagonal()
+        determined = np.maximum(1 - (self.precision * spread).cpu().numpy(), 0)
         self.freedom = float(determined.sum())
-        self.linear_freedom = float(self._split(determined)[2].sum())
+        self.linear_freedom = float(determined[-1 - self.num_inputs :].sum())
         # Small moves, because the weights are not yet at their optimum.
-        proposed = self.groups.update(self.weight, determined)[0]
-        self.precisions = proposed.clamp(self.precisions / 4, self.precisions * 4)
+        proposed = self.groups.update(self.weight.cpu().numpy(), determined)[0]
+        self._set_precisions(proposed.clip(self.precisions / 4, self.precisions * 4))
+
+    def _set_precisions(self, by_group: np.ndarray) -> None:
+        self.precisions = by_group
+        self.precision = torch.from_numpy(by_group[self.groups.index]).to(self.weight.device)
 
 
 def _activate(hidden: Tensor, inputs: Tensor) -> tuple[Tensor, Tensor]:

@@ -7,9 +7,11 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from pyro_causalnf.mechanisms.regressor import Affine, Monomials, Regressor, Ridges, Term
+from pyro_causalnf.mechanisms.regressor import Regressor
+from pyro_causalnf.mechanisms.terms import Affine, Monomials, Ridges, Term
+from pyro_causalnf.training.regression.sampling import spread_rows
 
-__all__ = ["Fit", "Problem", "average", "charged_freedom", "spread_rows"]
+__all__ = ["Fit", "Problem", "average", "charged_freedom"]
 
 # A target that its inputs determine still needs a density. Targets are standardised.
 _LEAST_VARIANCE = 1e-14
@@ -73,13 +75,6 @@ class Fit:
     def regressor(self) -> Regressor:
         """Build a regressor that shares no weights with this fit, with like terms merged."""
         return Regressor(_merge([(1.0, term) for term in self.terms]))
-
-
-def spread_rows(num_rows: int, count: int) -> Tensor:
-    """Pick about `count` rows from all over a table, in golden-ratio steps that match no period it may have."""
-    if num_rows <= 2 * count:
-        return torch.arange(num_rows)
-    return (torch.arange(count, dtype=torch.float64).mul((5**0.5 - 1) / 2).frac() * num_rows).long()
 
 
 def charged_freedom(freedom: float, num_rows: float) -> float:

@@ -1,7 +1,9 @@
 """Choosing, and averaging, among the forms a function can take."""
 
+import math
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
@@ -9,6 +11,7 @@ from torch.nn.functional import normalize
 from pyro_causalnf.training.regression.basis import fit_curves, fit_line
 from pyro_causalnf.training.regression.network import Network, Sample
 from pyro_causalnf.training.regression.problem import Fit, Problem, average, charged_freedom
+from pyro_causalnf.training.regression.products import Products
 
 __all__ = ["Search"]
 
@@ -25,13 +28,18 @@ _SHARES = 6
 
 
 class Search:
-    """Fits one function, perhaps several times as its problem is refined; networks carry over between times."""
+    """Fits functions of one matrix of inputs, perhaps several as a problem is refined. Networks carry over."""
 
-    def __init__(self, generator: torch.Generator, sparse: bool = False) -> None:
+    def __init__(self, generator: torch.Generator, sparse: bool = False, products: Products | None = None) -> None:
         self.generator = generator
         self.sparse = sparse
+        self.products = products or Products()
         self.whole: list[Network] = []
         self.remainder: list[Network] = []
+
+    def afresh(self) -> "Search":
+        """Return a search on the same inputs, with no networks yet."""
+        return Search(self.generator, self.sparse, self.products)
 
     @torch.no_grad()
     def fit(self, problem: Problem, networks: bool = True) -> Fit:
@@ -39,7 +47,7 @@ class Search:
         linear = fit_line(problem, self.sparse)
         if not len(problem.inputs):
             return linear
-        fits = [linear, *fit_curves(problem, linear, self.sparse)]
+        fits = [linear, *fit_curves(problem, linear, self.sparse, self.products)]
         # The curves cover any function of one input, but products of several can hide from them.
         may_bend = len(fits) > 1 or (len(problem.inputs) > 1 and not self.sparse)
         is_feasible = problem.num_rows >= _MIN_ROWS_FOR_NETWORKS and len(problem.inputs) <= _MAX_INPUTS_FOR_NETWORKS
@@ -99,15 +107,16 @@ def _gain(problem: Problem, before: Fit, after: Fit, price: float) -> float:
 def _mixture(problem: Problem, fits: list[Fit]) -> Fit:
     """Deal out equal shares, each to the fit that lowers the risk most. Few fits get any, which keeps queries fast."""
     residuals = torch.stack([problem.target - fit.prediction for fit in fits])
-    products = (residuals * problem.weight) @ residuals.T
-    variance = min(problem.variance(float(products[k, k]), fit.freedom) for k, fit in enumerate(fits))
-    costs = products.new_tensor([_PRICE * charged_freedom(fit.freedom, problem.num_rows) for fit in fits])
-    counts = best = torch.zeros_like(costs)
-    least = torch.inf
+    products = ((residuals * problem.weight) @ residuals.T).cpu().numpy()
+    variance = min(problem.variance(products[k, k], fit.freedom) for k, fit in enumerate(fits))
+    costs = np.array([_PRICE * charged_freedom(fit.freedom, problem.num_rows) for fit in fits])
+    counts = best = np.zeros_like(costs)
+    least = math.inf
     for dealt in range(1, _SHARES + 1):
-        options = (counts + torch.eye(len(fits)).to(costs)) / dealt
-        risk, choice = (((options @ products) * options).sum(1) / variance + options @ costs).min(0)
+        options = (counts + np.eye(len(fits))) / dealt
+        risks = ((options @ products) * options).sum(1) / variance + options @ costs
+        choice = risks.argmin()
         counts = options[choice] * dealt
-        if risk < least - 0.5:
-            least, best = float(risk), options[choice]
+        if risks[choice] < least - 0.5:
+            least, best = risks[choice], options[choice]
     return average([(share, fit) for share, fit in zip(best.tolist(), fits, strict=True) if share > 1e-9])
