@@ -7,7 +7,7 @@ from torch.distributions import Distribution
 from pyro_causalnf.estimators.effects.averages import Draws, add_up, row_by_row
 from pyro_causalnf.estimators.effects.population import Population
 from pyro_causalnf.estimators.effects.question import Question
-from pyro_causalnf.estimators.effects.worlds import Measure, in_each_scenario
+from pyro_causalnf.estimators.effects.worlds import Measure, each_scenario, in_each
 from pyro_causalnf.tables.interventions import at_rows
 
 __all__ = ["row_outcomes"]
@@ -20,7 +20,7 @@ def row_outcomes(question: Question, measure: Measure) -> tuple[Tensor, Tensor, 
     draws = Draws.for_each_row(len(chosen)) if _is_random(question) else Draws(1, 1)
 
     def readings(imputed: Population) -> tuple[Tensor, Tensor]:
-        parts = row_by_row(simulation, imputed[chosen], scenarios, in_each_scenario(measure), draws)
+        parts = row_by_row(simulation, imputed[chosen], scenarios, in_each(each_scenario, measure), draws)
         stacked = torch.cat([torch.stack([values, *changes]) for _, values, changes in parts], -1)
         return stacked, stacked.new_ones(())
 

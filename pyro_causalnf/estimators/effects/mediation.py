@@ -12,7 +12,7 @@ from torch import Tensor
 from pyro_causalnf.errors import listing
 from pyro_causalnf.estimators.effects.outcome import Outcome
 from pyro_causalnf.estimators.effects.population import Population
-from pyro_causalnf.estimators.effects.question import Question
+from pyro_causalnf.estimators.effects.question import Method, Question
 from pyro_causalnf.estimators.effects.report import Report, comparison
 from pyro_causalnf.estimators.effects.result import Effect, checked_level
 from pyro_causalnf.estimators.effects.route import Route
@@ -41,12 +41,13 @@ def mediation(
     event: Any = None,
     weights: Any = None,
     level: float = 0.95,
+    method: Method = "auto",
     seed: int | None = 0,
 ) -> Effect:
     """Split an average effect into its natural direct and indirect parts, or by any set of paths.
 
     The direct effect sets `do` while the mediators keep the values they have under `versus`. The indirect effect is
-    what remains of the total. All parts rely on the model alone.
+    what remains of the total. Where `effect` is doubly robust, the outcome's residuals correct each part.
 
     Args:
         mediators: The nodes that carry the indirect effect. The default is all between treatment and outcome.
@@ -81,14 +82,15 @@ def mediation(
         else:
             names, mixed = ["paths", "rest"], partial(_along, _read_paths(model, route, paths))
 
-        def reading(worlds: Worlds) -> Tensor:
+        def compared(worlds: Worlds) -> list[dict[str, Tensor]]:
             treated, control = map(worlds.causes, worlds.scenarios)
-            return torch.cat([worlds.expected(world, measure) for world in (treated, mixed(worlds, control), control)])
+            return [treated, mixed(worlds, control), control]
 
-        averages = question.from_model(reading)
+        robust = question.is_robust(method, route.responding[:-1])
+        averages = question.mixed_means(compared, measure, robust)
     mean, deviations = linked(scale, averages.mean, averages.deviations())
     contrasts = mean.new_tensor([[1, 0, -1], [0, 1, -1], [1, -1, 0]])
-    return Report(question, False, averages.freedom, level).effect(
+    return Report(question, robust, averages.freedom, level).effect(
         f"{scale_title(scale, measure.name)}, {comparison(do, versus)}",
         contrasts @ mean,
         contrasts @ deviations,

@@ -11,12 +11,10 @@ from pyro_causalnf.mechanisms.part import Part
 from pyro_causalnf.mechanisms.terms import Monomials, Term
 from pyro_causalnf.training.regression.evidence import cholesky
 
-__all__ = ["add_overlooked_terms"]
+__all__ = ["OVERLOOKED", "add_overlooked_terms"]
 
-# How large a term the search for a form may have passed over, in its own standard errors. Where the search found
-# curves, more are likely to lie just out of its sight than where it found a line.
-_BESIDE_A_LINE = 0.7
-_BESIDE_CURVES = 2.0
+# How large a term the search for a form may have passed over, in its own standard errors.
+OVERLOOKED = 1.5
 _MAX_PRODUCTS = 200
 
 
@@ -41,9 +39,11 @@ def add_overlooked_terms(leaf: Leaf, moved: Collection[str], rows: Mapping[str, 
     absorbed = torch.cholesky_solve(per_row * known @ unknown.T, cholesky(per_row * known @ known.T, prior)).T
     left = unknown - absorbed @ known
     curvature = per_row * left @ left.T + (absorbed * prior) @ absorbed.T
-    size = _BESIDE_CURVES if len(old) > 1 else _BESIDE_A_LINE
-    root = cholesky(curvature, (curvature.diagonal() + 1e-4 * per_row * inputs.shape[1]) / size**2)
-    steps = torch.linalg.solve_triangular(root, torch.eye(len(root)).to(root), upper=False)
+    root = cholesky(curvature, 1e-4 * per_row * inputs.shape[1])
+    # The terms stay at zero, so their whole size is error. Many of a sort would have shown together, as a chi-squared
+    # whose noise is the root of their number, so each of them can hide less.
+    sizes = torch.cat([torch.full_like(term.weight, OVERLOOKED / len(term.weight) ** 0.25) for term in new])
+    steps = torch.linalg.solve_triangular(root, sizes.diag(), upper=False)
     leaf.location.terms.extend(new)
     parts = torch.cat([-steps @ absorbed, steps], 1).split([len(term.weight) for term in (*old, *new)], 1)
     return dict(zip((*old, *new), parts, strict=True))

@@ -16,7 +16,7 @@ from pyro_causalnf.estimators.effects.route import Route, Scenario
 from pyro_causalnf.estimators.effects.selection import is_selected_on_noise
 from pyro_causalnf.estimators.effects.sieve import Sieve
 from pyro_causalnf.estimators.effects.simulation import Simulation
-from pyro_causalnf.estimators.effects.worlds import Measure, Reading, in_each_scenario
+from pyro_causalnf.estimators.effects.worlds import Causes, Measure, Reading, each_scenario, in_each
 from pyro_causalnf.scm.written import WrittenMechanism
 from pyro_causalnf.tables import Do, Table, TableModel
 from pyro_causalnf.tables.interventions import at_rows, keeping_noise
@@ -74,13 +74,13 @@ class Question:
             for _ in range(_IMPUTATIONS - 1):
                 yield replace(self.population, data=complete(self.model, self.population.data))
 
-    def is_robust(self, method: Method) -> bool:
+    def is_robust(self, method: Method, mediators: Sequence[str] = ()) -> bool:
         """Whether to correct the model by the rows' residuals. Raises if that is asked for and cannot be done."""
         if method not in get_args(Method):
             raise ValueError(unknown("method", method, get_args(Method)))
         if method == "model" or (method == "auto" and not self._is_telling()):
             return False
-        if (obstacle := self._obstacle()) and method == "robust":
+        if (obstacle := self._obstacle(mediators)) and method == "robust":
             raise ValueError(f"The doubly robust method does not apply, because {obstacle}. Use method='model'.")
         return not obstacle
 
@@ -90,12 +90,17 @@ class Question:
         if count > MAX_AVERAGES:
             raise ValueError(f"This query needs {count} averages, and the limit is {MAX_AVERAGES}. Use fewer groups.")
         if not robust:
-            return self.from_model(in_each_scenario(measure), is_rough)
-        simulation, draws = Simulation.of(self.model, self.route), self.draws(len(self.population))
+            return self.from_model(in_each(each_scenario, measure), is_rough)
         sieve = Sieve(self.model, self.route, self.filled)
-        imputed = self.imputations([*self.route.held, *self.route.treatments])
-        evidence = (Evidence(simulation, sieve, rows, self.scenarios, measure, draws) for rows in imputed)
-        return pooled(list(map(robust_averages, evidence)), is_fitted=True)
+        return self._corrected(Simulation.of(self.model, self.route), sieve, each_scenario, measure)
+
+    def mixed_means(self, compared: Causes, measure: Measure, robust: bool) -> Averages:
+        """The same for worlds that mix the scenarios, where only residuals given the mediators can correct it."""
+        if not robust:
+            return self.from_model(in_each(compared, measure))
+        step, between = self.route.last_step(self.model), self.route.responding[:-1]
+        sieve = Sieve(self.model, step, self.filled, [node for node in between if node in step.held])
+        return self._corrected(self.simulation(between), sieve, compared, measure)
 
     def from_model(self, reading: Reading, is_rough: bool = False) -> Averages:
         """Average any reading of the worlds, relying on the model alone."""
@@ -113,11 +118,11 @@ class Question:
             return self.imputations(self.route.read)
         return self.imputations([*self.route.held, *self.route.treatments, *self.route.responding[:-1]])
 
-    def simulation(self) -> Simulation:
-        """Prepare to answer from the model alone, widening posteriors that counted imputed cells as observed."""
+    def simulation(self, nodes: Sequence[str] | None = None) -> Simulation:
+        """Prepare to rely on the model alone at `nodes`, or at all. Posteriors that counted imputed cells widen."""
         gaps = self.population.data.gaps() if self.population.is_fitted else {}
-        doubt = {}
-        for node in self.route.responding:
+        doubt = dict.fromkeys(self.route.responding if nodes is None else nodes, 1.0)
+        for node in doubt:
             if masks := [gaps[name] for name in (node, *self.model.mechanism(node).parents) if name in gaps]:
                 counted = ~self.filled.data.excluded.get(node, torch.zeros_like(masks[0]))
                 # Each imputed cell is taken to halve its row's information.
@@ -131,6 +136,12 @@ class Question:
         is_rough |= outcome.kind == "integer" or (outcome.discrete and self.is_abducted)
         return Draws.for_rows(rows, is_rough)
 
+    def _corrected(self, simulation: Simulation, sieve: Sieve, compared: Causes, measure: Measure) -> Averages:
+        draws = self.draws(len(self.population))
+        imputed = self.imputations([*self.route.held, *self.route.treatments, *sieve.mediators])
+        evidence = (Evidence(simulation, sieve, rows, self.scenarios, compared, measure, draws) for rows in imputed)
+        return pooled(list(map(robust_averages, evidence)), is_fitted=True)
+
     def _is_telling(self) -> bool:
         """Whether the rows' residuals say about as much as the model does: they are its own, or many and varied."""
         rows = self.filled.whole()
@@ -139,14 +150,14 @@ class Question:
         is_varied = all(map(rows.varies, self.route.treatments))
         return rows.is_documented and (rows.is_fitted or bool(is_large and is_varied))
 
-    def _obstacle(self) -> str:
+    def _obstacle(self, mediators: Sequence[str]) -> str:
         route = self.route
         if route.is_sequential:
             return "a treatment depends on a node that responds to another"
         if any(isinstance(self.model.mechanism(node), WrittenMechanism) for node in route.responding):
             return "a hand-written mechanism lies between the treatment and the outcome"
-        values = self.population.data.values
-        if unseen := [node for node in (*route.held, *route.treatments, route.outcome) if values[node].isnan().all()]:
+        values, needed = self.population.data.values, (*route.held, *route.treatments, *mediators, route.outcome)
+        if unseen := [node for node in needed if values[node].isnan().all()]:
             return f"the table has no values of {unseen[0]!r}"
         return "the rows were picked by their outcome or a mediator" if self.is_abducted else ""
 

@@ -17,7 +17,7 @@ from pyro_causalnf.estimators.effects.population import Population
 from pyro_causalnf.estimators.effects.route import Scenario
 from pyro_causalnf.estimators.effects.sieve import Sieve
 from pyro_causalnf.estimators.effects.simulation import Simulation
-from pyro_causalnf.estimators.effects.worlds import Measure, in_each_scenario
+from pyro_causalnf.estimators.effects.worlds import Causes, Measure, Values, Worlds, in_each
 from pyro_causalnf.seeding import seeded
 from pyro_causalnf.tables.interventions import at_rows
 from pyro_causalnf.training.dataset import chunks
@@ -70,11 +70,13 @@ class Evidence:
         sieve: Sieve,
         population: Population,
         scenarios: Sequence[Scenario],
+        compared: Causes,
         measure: Measure,
         draws: Draws,
     ) -> None:
         self.simulation, self.sieve, self.population = simulation, sieve, population
-        self.scenarios, self.measure, self.draws = scenarios, measure, draws
+        self.scenarios, self.compared, self.measure, self.draws = scenarios, compared, measure, draws
+        self._num_measures = len(measure(population.weight[:1]))
         self._totals, self._copies = population.totals(), population.copies
         self._seed = int(torch.randint(2**31, ()))
         self._cached = lru_cache(_CACHED_CHUNKS)(self._chunk)
@@ -82,19 +84,22 @@ class Evidence:
     def __iter__(self) -> Iterator[_Chunk]:
         return (self._cached(rows.start, rows.stop) for rows in chunks(len(self.population), CHUNK_ROWS))
 
+    def _worlds(self, worlds: Worlds) -> Iterator[Values]:
+        """Yield the outcome's causes: first those that its residual is given, then those of each world compared."""
+        yield worlds.causes({}, kept={node: worlds.data.values[node] for node in self.sieve.mediators})
+        yield from self.compared(worlds)
+
     def _chunk(self, start: int, stop: int) -> _Chunk:
-        rows, route = slice(start, stop), self.simulation.route
-        part, scenarios = self.population[rows], [{}, *(at_rows(do, rows) for do in self.scenarios)]
+        rows, route = slice(start, stop), self.sieve.route
+        part, scenarios = self.population[rows], [at_rows(do, rows) for do in self.scenarios]
         shares = part.members() * part.weight / self._totals[:, None]
-        main, modifiers = self.sieve.background(part)
         with seeded(self._seed + start, part.data.device):
             worlds = self.simulation.worlds(part.data, scenarios, self.draws.estimate)
-            predicted = in_each_scenario(self.measure)(worlds).unflatten(0, (len(scenarios), -1))
-            treated = (self.sieve.foreground(modifiers, worlds.start(do)) for do in worlds.scenarios)
-            features = [main, next(treated)]
-            wanted = [torch.stack([torch.cat([main, block]) @ shares.T for block in treated], 1)]
+            predicted = in_each(self._worlds, self.measure)(worlds).unflatten(0, (-1, self._num_measures))
             coarse = self.simulation.worlds(part.data, scenarios, self.draws.derivative)
-            for change in self.simulation.changes(coarse, in_each_scenario(lambda value: self.measure(value)[:1])):
+            sieved = self.sieve.features(part, self._worlds(coarse))
+            features, wanted = [next(sieved)], [torch.stack([block @ shares.T for block in sieved], 1)]
+            for change in self.simulation.changes(coarse, in_each(self._worlds, lambda value: self.measure(value)[:1])):
                 features.append(change[:1].clone())
                 wanted.append((change[1:] @ shares.T)[None])
         weight = part.weight

@@ -1,7 +1,7 @@
 """The part of a graph that carries an intervention to an outcome."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pyro_causalnf.handlers.interventions import Intervention, is_function
 from pyro_causalnf.scm import StructuralModel
@@ -55,3 +55,10 @@ class Route:
         is_sequential = not responding.keys().isdisjoint(model.graph.ancestors(treatments))
         is_sequential |= not responding.keys().isdisjoint(treatments)
         return cls(outcome, treatments, tuple(responding), held, (*held, *natural), is_sequential)
+
+    def last_step(self, model: StructuralModel) -> "Route":
+        """Return the route through the outcome's own mechanism, for which the mediators are held like other causes."""
+        parents = model.mechanism(self.outcome).parents
+        treatments = tuple(node for node in self.treatments if node in parents)
+        held = tuple(node for node in model.nodes if node in parents and node not in treatments)
+        return replace(self, treatments=treatments, responding=(self.outcome,), held=held)

@@ -32,9 +32,7 @@ def is_selected_on_noise(model: StructuralModel, route: Route, population: Popul
     members = unexplained = population.members()
     if population.is_fitted:
         everyone = population.whole()
-        sieve = Sieve(model, route, everyone)
-        main, modifiers = sieve.background(everyone)
-        features = torch.cat([main, sieve.foreground(modifiers, population.data.values)])
+        (features,) = Sieve(model, route, everyone).features(everyone, [population.data.values])
         ridge = features @ features.T + torch.eye(len(features)).to(features)
         unexplained, scores = (x - torch.linalg.solve(ridge, features @ x.T).T @ features for x in (members, scores))
     size = unexplained.square().sum(1, keepdim=True)

@@ -1,13 +1,15 @@
 """Features in which a fitted model's error is sought, each scaled by how large an error is plausible along it."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
+from pyro_causalnf.estimators.effects.overlooked import OVERLOOKED
 from pyro_causalnf.estimators.effects.population import Population
 from pyro_causalnf.estimators.effects.route import Route
+from pyro_causalnf.estimators.effects.worlds import Values
 from pyro_causalnf.mechanisms.levels import Levels
 from pyro_causalnf.scm import StructuralModel
 from pyro_causalnf.training.node import Rows
@@ -16,8 +18,6 @@ __all__ = ["Sieve"]
 
 # The plausible error in each block of features, in standard deviations of the outcome's noise.
 _ERROR = 0.3
-# Along a numeric treatment: the error per feature that the search for a form would overlook, in standard errors.
-_OVERLOOKED = 1.5
 # For features whose error the data should settle alone.
 _FREE = 10.0
 _WAVES = 48
@@ -34,16 +34,20 @@ class Sieve:
         model: The fitted model.
         route: The nodes' roles.
         population: Rows without gaps, which set the features' places and widths.
+        mediators: Held nodes that differ between the worlds all the same. Like a propensity, each tells the observed
+            rows from the wanted ones, and so gets the same features.
     """
 
-    def __init__(self, model: StructuralModel, route: Route, population: Population) -> None:
-        self.model, self.route = model, route
+    def __init__(
+        self, model: StructuralModel, route: Route, population: Population, mediators: Sequence[str] = ()
+    ) -> None:
+        self.model, self.route, self.mediators = model, route, mediators
         self.num_rows = float(population.weight.sum())
         values = population.data[:: math.ceil(len(population) / _SAMPLE_ROWS)].values
         self._typical = {node: column.median() for node, column in values.items()}
-        self._held, *self._doses = (
+        self._held, self._mediating, *self._doses = (
             Rows(values, values[route.outcome]).inputs({node: model.mechanism(node).domain for node in nodes})
-            for nodes in (route.held, *([node] for node in route.treatments))
+            for nodes in (route.held, mediators, *([node] for node in route.treatments))
         )
         inputs, scores = self._inputs(values), self._scores(values)
         self._curved = [row for row in range(len(inputs)) if len(inputs[row].unique()) > 3][:_MAX_CURVED_INPUTS]
@@ -55,9 +59,22 @@ class Sieve:
         is_part = population.totals() < 0.999 * self.num_rows
         self._has_own_effect = torch.stack([is_part, *map(population.varies, route.treatments)]).all(0)
 
-    def background(self, population: Population) -> tuple[Tensor, Tensor]:
-        """Return the (features, rows) matrices that no scenario changes: main effects, and modifiers of the effect."""
-        values = population.data.values
+    def features(self, population: Population, worlds: Iterable[Values]) -> Iterator[Tensor]:
+        """Yield each world's (features, rows) matrix, averaged over the draws of any mediators."""
+        if not self.mediators:
+            main, modifiers = self._background(population.data.values, population.members())
+            yield from (torch.cat([main, self._foreground(modifiers, world)]) for world in worlds)
+            return
+        nodes = (self.route.outcome, *self.route.held, *self.route.treatments)
+        for world in worlds:
+            columns = torch.broadcast_tensors(*(world[node] for node in nodes))
+            values = {node: column.flatten() for node, column in zip(nodes, columns, strict=True)}
+            draws = columns[0].numel() // len(population)
+            main, modifiers = self._background(values, population.members().repeat(1, draws))
+            yield torch.cat([main, self._foreground(modifiers, values)]).unflatten(1, (draws, -1)).mean(1)
+
+    def _background(self, values: Values, members: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the (features, rows) matrices without the treatments: main effects, and modifiers of the effect."""
         inputs, scores = self._inputs(values), self._scores(values)
         curves, propensity = (
             _bumps(rows, *ends) for rows, ends in zip((inputs[self._curved], scores), self._ranges, strict=True)
@@ -65,12 +82,12 @@ class Sieve:
         waves = torch.cos(self._frequencies @ inputs + self._phases) * math.sqrt(2 / _WAVES)
         low, high = (end[:, None] for end in self._ranges[1])
         trend = 4 * (scores - (low + high) / 2) / (high - low + 1e-9)
-        groups = population.members()[self._has_own_effect]
+        groups = members[self._has_own_effect]
         modifiers = torch.cat([inputs / math.sqrt(max(len(inputs), 1)), trend, propensity, groups])
         main = torch.cat([modifiers, curves / math.sqrt(max(len(self._curved), 1)), waves])
-        return torch.cat([_FREE * main.new_ones(1, len(population)), _ERROR * main]), modifiers
+        return torch.cat([_FREE * main.new_ones(1, main.shape[1]), _ERROR * main]), modifiers
 
-    def foreground(self, modifiers: Tensor, world: Mapping[str, Tensor]) -> Tensor:
+    def _foreground(self, modifiers: Tensor, world: Values) -> Tensor:
         """Return the features that involve the treatments. A random treatment is taken at its first draw."""
         count, blocks = modifiers.shape[1], [modifiers[:0]]
         for node, scaler in zip(self.route.treatments, self._doses, strict=True):
@@ -86,15 +103,15 @@ class Sieve:
                 dose = scaler({node: value})[0]
                 bends = 2 * _bumps(dose, scaler.low[0], scaler.high[0])
                 tilts = dose * modifiers
-                blocks += [_FREE * dose, _OVERLOOKED / math.sqrt(self.num_rows) * torch.cat([bends, tilts])]
+                blocks += [_FREE * dose, OVERLOOKED / math.sqrt(self.num_rows) * torch.cat([bends, tilts])]
         return torch.cat(blocks)
 
-    def _inputs(self, values: Mapping[str, Tensor]) -> Tensor:
+    def _inputs(self, values: Values) -> Tensor:
         if not self.route.held:
             return values[self.route.outcome][None][:0]
         return self._held.confine(self._held(values)[0])
 
-    def _scores(self, values: Mapping[str, Tensor]) -> Tensor:
+    def _scores(self, values: Values) -> Tensor:
         """Each treatment's log-odds or mean. Causes of the treatment alone stay fixed, as they only add variance."""
         known = self._typical | {node: values[node] for node in self.route.held}
         scores = [values[self.route.outcome][None][:0]]
@@ -105,6 +122,8 @@ class Sieve:
                     scores.append((law.logits[:, 1:] - law.logits[:, :1]).T.clamp(-12, 12))
                 else:
                     scores.append(law.mean[None].double())
+        if self.mediators:
+            scores.append(self._mediating.confine(self._mediating(values)[0]))
         return torch.cat(scores)
 
 

@@ -48,12 +48,12 @@ class Simulation:
 
     @classmethod
     def doubting(cls, model: StructuralModel, route: Route, abduct: bool, widen: Mapping[str, float]) -> "Simulation":
-        """The same, also unsure of terms that the fit left out. `widen` scales some nodes' uncertainty."""
+        """The same, also unsure of terms that the fit left out at the nodes in `widen`, which scales their doubt."""
         copied, blocks = cls.of(model, route, abduct), []
         moved = (*route.treatments, *route.responding)
         typical = model.simulate(_TYPICAL_ROWS, outputs=(*route.held, *moved))
         for node, leaf in copied._leaves():
-            for block in (_laplace(leaf), add_overlooked_terms(leaf, moved, typical)):
+            for block in (_laplace(leaf), add_overlooked_terms(leaf, moved, typical) if node in widen else {}):
                 blocks.append({part: steps * widen.get(node, 1.0) for part, steps in block.items()})
         return replace(copied, steps=_joined(blocks))
 

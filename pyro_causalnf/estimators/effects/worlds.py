@@ -1,6 +1,6 @@
 """What becomes of each row in several worlds that share their noise, with that noise integrated out."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ from pyro_causalnf.mechanisms.scalar import MonotoneDistribution
 from pyro_causalnf.noise import from_noise, sample_noise, to_noise
 from pyro_causalnf.training.dataset import Dataset
 
-__all__ = ["Measure", "Reading", "Worlds", "in_each_scenario"]
+__all__ = ["Causes", "Measure", "Reading", "Values", "Worlds", "each_scenario", "in_each"]
 
 Measure = Callable[[Tensor], Tensor]
 """Maps outcomes to the numbers to average, on a new first axis."""
@@ -24,6 +24,9 @@ Reading = Callable[["Worlds"], Tensor]
 """Reads a (quantities, rows) matrix off some worlds."""
 
 Values = Mapping[str, Tensor]
+
+Causes = Callable[["Worlds"], Iterable[Values]]
+"""Computes the worlds to compare, each up to the outcome."""
 
 
 class Worlds:
@@ -127,6 +130,10 @@ class Worlds:
         return resolved
 
 
-def in_each_scenario(measure: Measure) -> Reading:
-    """Read each scenario's expected measures."""
-    return lambda worlds: torch.cat([worlds.expected(worlds.causes(do), measure) for do in worlds.scenarios])
+def each_scenario(worlds: Worlds) -> Iterable[Values]:
+    return map(worlds.causes, worlds.scenarios)
+
+
+def in_each(compared: Causes, measure: Measure) -> Reading:
+    """Read the expected measures in each of some worlds."""
+    return lambda worlds: torch.cat([worlds.expected(causes, measure) for causes in compared(worlds)])

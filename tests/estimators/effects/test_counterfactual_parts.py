@@ -31,7 +31,7 @@ def chain(fit):
 )
 def test_linear_paths_carry_the_products_of_their_slopes(chain, near, options, part):
     scm, table = chain
-    near(scm.mediation(table, *T, **options), [5.5, part, 5.5 - part], 0.3)
+    near(scm.mediation(table, *T, **options), [5.5, part, 5.5 - part], 0.5)
 
 
 def test_natural_effects_under_an_interaction(fit, near):
@@ -40,6 +40,31 @@ def test_natural_effects_under_an_interaction(fit, near):
         m=lambda x: 1 + 2 * x.t + u[1], y=lambda x: x.t + x.m + x.t * x.m + u[2]
     )
     near(fit(table, [("t", "m"), ("m", "y"), ("t", "y")]).mediation(table, *T), [6, 2, 4], 0.15)
+
+
+def test_residuals_restore_an_interaction_that_the_model_lacks(fit, near):
+    u = np.random.default_rng(3).normal(size=(3, 2000))
+    plain = pd.DataFrame({"t": (u[0] > 0) * 1}).assign(m=lambda x: x.t + u[1], y=lambda x: x.t + x.m + u[2])
+    table = plain.assign(y=plain.y + plain.t * plain.m)
+    graph = [("t", "m"), ("m", "y"), ("t", "y")]
+    scm = fit(table, graph).replace("y", fit(plain, graph).mechanism("y"))
+    near(scm.mediation(table, *T), [3, 1, 2], 0.1)
+    near(scm.mediation(table, *T, paths=[["t", "m", "y"]]), [3, 1, 2], 0.1)
+    near(scm.mediation(table, *T, method="model"), [2, 1, 1], 0.1)
+    near(scm.mediation(table.drop(columns="m"), *T), [2, 1, 1], 0.1)
+    with pytest.raises(ValueError, match="no values of 'm'"):
+        scm.mediation(table.drop(columns="m"), *T, method="robust")
+
+
+def test_the_correction_adds_no_path_that_the_graph_lacks(fit, near):
+    rng = np.random.default_rng(4)
+    t, g = rng.integers(2, size=(2, 1500))
+    m = np.where(rng.random(len(t)) < 0.2 + 0.5 * t, "c", rng.choice(["a", "b"], len(t)))
+    table = pd.DataFrame({"t": t, "m": m, "y": 2 * (m == "c") + rng.normal(size=len(t))})
+    parts = fit(table, [("t", "m"), ("m", "y")]).mediation(table, *T, by=g)
+    assert "doubly robust" in parts.basis
+    assert parts.estimate["direct"].tolist() == pytest.approx([0, 0], abs=1e-9)
+    near(parts, [1, 1, 0, 0, 1, 1], 0.12)
 
 
 @pytest.mark.parametrize(

@@ -207,10 +207,13 @@ def test_mistakes_are_named(scm, table, options, message):
         scm.effect(table, **{"outcome": "y", "do": {"t": 1}, "versus": {"t": 0}, **options})
 
 
-def test_the_model_alone_allows_for_terms_that_its_fit_left_out(fit):
-    t, noise = np.random.default_rng(7).normal(size=(2, 1000))
-    table = pd.DataFrame({"t": t, "y": t + noise})
+def test_the_model_alone_covers_a_bend_that_its_fit_left_out(fit):
+    t, noise = np.random.default_rng(7).normal(size=(2, 300))
+    table = pd.DataFrame({"t": t, "y": np.tanh(t) + noise})
     scm = fit(table, [("t", "y")])
     assert scm.mechanism("y").describe().startswith("linear")
-    # Were the line known to be right, the slope's standard error would be 1 / sqrt(rows).
-    assert 1.1 < scm.effect(table[["t"]], *T).standard_error * len(table) ** 0.5 < 1.5
+    effect = scm.effect(table[["t"]], *T)
+    assert effect.low < np.tanh(1) < effect.high
+    # It knows no more than least squares with a quartic would, and not far less.
+    powers, contrast = np.vander(t, 5), np.array([1, 1, 1, 1, 0])
+    assert 1 < effect.standard_error / np.sqrt(contrast @ np.linalg.inv(powers.T @ powers) @ contrast) < 1.6
