@@ -86,6 +86,13 @@ class Population:
         rows = (self.group >= 0).nonzero()[:, 0]
         return rows if most is None else rows[:: math.ceil(len(rows) / most)]
 
+    def thinned(self, most: int) -> tuple[Tensor, "Population"]:
+        """Draw about `most` rows of each group and of the rest. Returns their positions, and them weighted up."""
+        slot = self.group + 1
+        chance = (most / slot.bincount()[slot]).clamp(max=1)
+        rows = (torch.rand_like(self.weight) < chance).nonzero()[:, 0]
+        return rows, replace(self, data=replace(self.data, weight=self.weight / chance))[rows]
+
     def varies(self, node: str) -> Tensor:
         """Whether each group has rows at several values of a node."""
         value, blank = self.data.values[node], self.weight.new_zeros(self.num_groups + 1)

@@ -11,7 +11,7 @@ from torch import Tensor
 from pyro_causalnf.errors import unknown
 from pyro_causalnf.estimators.effects.averages import Averages, Draws, model_averages, pooled
 from pyro_causalnf.estimators.effects.population import Population
-from pyro_causalnf.estimators.effects.robust import Evidence, robust_averages
+from pyro_causalnf.estimators.effects.robust import Evidence, narrowed, robust_averages
 from pyro_causalnf.estimators.effects.route import Route, Scenario
 from pyro_causalnf.estimators.effects.selection import is_selected_on_noise
 from pyro_causalnf.estimators.effects.sieve import Sieve
@@ -30,6 +30,7 @@ Method = Literal["auto", "robust", "model"]
 MAX_AVERAGES = 2500
 _IMPUTATIONS = 12
 _TELLING_SHARE = 0.3
+_PILOT_ROWS = 8192
 
 
 @dataclass(frozen=True)
@@ -138,6 +139,14 @@ class Question:
 
     def _corrected(self, simulation: Simulation, sieve: Sieve, compared: Causes, measure: Measure) -> Averages:
         draws = self.draws(len(self.population))
+        # Each direction costs a pass over all rows, so a part of them picks the few that matter. It cannot for a
+        # rough reading, which is one that takes several draws.
+        if len(self.population) > 2 * _PILOT_ROWS and draws.derivative == 1:
+            rows, pilot = self.filled.thinned(_PILOT_ROWS)
+            is_few = 4 * len(self.scenarios) * pilot.num_groups < simulation.num_directions
+            if is_few and 2 * len(pilot) < len(self.population):
+                scenarios = [at_rows(do, rows) for do in self.scenarios]
+                simulation = narrowed(Evidence(simulation, sieve, pilot, scenarios, compared, measure, draws))
         imputed = self.imputations([*self.route.held, *self.route.treatments, *sieve.mediators])
         evidence = (Evidence(simulation, sieve, rows, self.scenarios, compared, measure, draws) for rows in imputed)
         return pooled(list(map(robust_averages, evidence)), is_fitted=True)

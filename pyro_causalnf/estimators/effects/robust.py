@@ -23,7 +23,7 @@ from pyro_causalnf.tables.interventions import at_rows
 from pyro_causalnf.training.dataset import chunks
 from pyro_causalnf.training.regression.evidence import cholesky
 
-__all__ = ["Evidence", "robust_averages"]
+__all__ = ["Evidence", "narrowed", "robust_averages"]
 
 # The model may move by this many posterior standard deviations along its own directions, which undoes its shrinkage.
 _SLACK = 3.0
@@ -115,10 +115,7 @@ def robust_averages(evidence: Evidence) -> Averages:
     """Estimate each scenario's measures in each group."""
     gram, moment, spread, count, wanted, plain = add_up(chunk.sums() for chunk in evidence)
     spread = spread / count
-    own = slice(len(gram) - evidence.simulation.num_directions, None)
-    penalty = torch.ones_like(gram[0])
-    penalty[own] = spread[0, 0].clamp(min=1e-200) / _SLACK**2
-    root = cholesky(gram, penalty)
+    own, penalty, root = _ridge(evidence, gram, spread)
     error, balance = torch.cholesky_solve(moment, root), torch.cholesky_solve(wanted.flatten(1), root)
 
     def noise(chunk: _Chunk) -> tuple[Tensor, ...]:
@@ -144,3 +141,19 @@ def robust_averages(evidence: Evidence) -> Averages:
     # Satterthwaite's degrees of freedom: few where a few rows hold most of the weight.
     freedom = (squares.square() / fourths).nan_to_num(torch.inf).amin(0).clamp(min=3)
     return Averages(mean.flatten(0, 1), covariance + doubt.reshape(covariance.shape), freedom)
+
+
+def narrowed(pilot: Evidence) -> Simulation:
+    """Keep the few mixtures of the model's directions that move the averages or that make up the weights."""
+    gram, _, spread, count, wanted, _ = add_up(chunk.sums() for chunk in pilot)
+    own, _, root = _ridge(pilot, gram, spread / count)
+    goal = wanted.flatten(1)
+    return pilot.simulation.along(torch.cat([goal, torch.cholesky_solve(goal, root)], 1)[own])
+
+
+def _ridge(evidence: Evidence, gram: Tensor, spread: Tensor) -> tuple[slice, Tensor, Tensor]:
+    """Return the place of the model's own directions among the features, the penalties, and the penalised root."""
+    own = slice(len(gram) - evidence.simulation.num_directions, None)
+    penalty = torch.ones_like(gram[0])
+    penalty[own] = spread[0, 0].clamp(min=1e-200) / _SLACK**2
+    return own, penalty, cholesky(gram, penalty)

@@ -61,6 +61,11 @@ class Simulation:
     def num_directions(self) -> int:
         return len(next(iter(self.steps.values()), ()))
 
+    def along(self, mixtures: Tensor) -> "Simulation":
+        """Keep only the directions that span the columns of a (directions, mixtures) matrix."""
+        basis = torch.linalg.qr(mixtures).Q
+        return replace(self, steps={part: basis.T @ steps for part, steps in self.steps.items()})
+
     def worlds(self, data: Dataset, scenarios: Sequence[Scenario], draws: int) -> Worlds:
         return Worlds(self.mechanisms, self.route, data, scenarios, draws, self.abduct)
 

@@ -9,7 +9,7 @@ from scipy.special import expit
 from scipy.stats import norm
 
 import pyro_causalnf as cnf
-from pyro_causalnf.estimators.effects import robust
+from pyro_causalnf.estimators.effects import question, robust
 
 pytestmark = pytest.mark.filterwarnings("error::pyro_causalnf.CausalWarning")
 T = ("y", {"t": 1}, {"t": 0})
@@ -174,6 +174,18 @@ def test_the_answer_survives_saving_and_chunking(scm, table, tmp_path, monkeypat
     monkeypatch.setattr(robust, "_CACHED_CHUNKS", 1)
     other = scm.effect(table, *T, seed=1)
     assert (other.low, other.high) == pytest.approx((effect.low, effect.high), abs=0.15 * effect.standard_error)
+
+
+def test_a_pilot_on_some_rows_leaves_the_answer_as_it_is(fit, near, monkeypatch):
+    z, u, v = np.random.default_rng(8).normal(size=(3, 6000))
+    table = pd.DataFrame({"z": z, "t": 0.5 * z + u}).assign(y=lambda x: np.sin(2 * x.t) + x.z.abs() + v)
+    scm = fit(table)
+    full = scm.effect(table, *T, among=z > 0)
+    monkeypatch.setattr(question, "_PILOT_ROWS", 1200)
+    quick = scm.effect(table, *T, among=z > 0)
+    near(quick, np.sin(2), 0.06)
+    assert quick.estimate != full.estimate
+    assert (quick.low, quick.high) == pytest.approx((full.low, full.high), abs=0.3 * full.standard_error)
 
 
 def test_a_hidden_confounder_is_refused(table, fit):
