@@ -53,7 +53,7 @@ class Design:
 
     @cached_property
     def truth(self) -> dict[str, float]:
-        """The average effect, the effect on the upper quartile, and the natural direct effect."""
+        """The average effect, the effect on the upper quartile, and the natural direct and indirect effects."""
         world = partial(self.simulate, _TRUTH_ROWS, 2**32)
         treated, control = world(t=1.0), world(t=0.0)
         rows = world()["t"] == 1 if self.among_treated else slice(None)
@@ -62,6 +62,7 @@ class Design:
             "average": float((treated["y"] - control["y"])[rows].mean()),
             "quartile": float(treated["y"][rows].quantile(0.75) - control["y"][rows].quantile(0.75)),
             "direct": float((mixed["y"] - control["y"])[rows].mean()),
+            "indirect": float((treated["y"] - mixed["y"])[rows].mean()),
         }
 
 

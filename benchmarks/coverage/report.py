@@ -12,6 +12,7 @@ _OTHER_QUERIES = {
     "half": "Average effect on half of the fitted rows",
     "quartile": "Effect on the upper quartile",
     "direct": "Natural direct effect",
+    "indirect": "Natural indirect effect",
 }
 
 
@@ -27,6 +28,7 @@ def sections(runs: pd.DataFrame) -> dict[str, str]:
             "Design": name,
             "Studies": part[f"{query}.covers"].count(),
             "Covers, %": 100 * part[f"{query}.covers"].mean(),
+            "Width": part[f"{query}.width"].mean(),
             "Mean error": part[f"{query}.error"].mean(),
             "RMSE": _rmse(part[f"{query}.error"]),
         }

@@ -39,7 +39,9 @@ def run_study(name: str, seed: int) -> dict[str, float]:
         if name == "heterogeneous":
             score("quartile", *effect(table, quantiles=0.75), "quartile")
         if name == "mediator":
-            score("direct", *scm.mediation(table, **_CONTRAST).to_frame().loc["direct"].iloc[:3], "direct")
+            parts = scm.mediation(table, **_CONTRAST).to_frame()
+            for part in ("direct", "indirect"):
+                score(part, *parts.loc[part].iloc[:3], part)
     if table["t"].nunique() == 2:
         estimate, error = aipw(table, design.among_treated, seed)
         score("aipw", estimate, *stats.norm.interval(0.95, estimate, error))
