@@ -66,7 +66,7 @@ def _standardised(
     columns: Sequence[Tensor] = [converted(centre, values[parent]) for parent in parents]
     if len({column.shape for column in columns}) > 1:
         columns = torch.broadcast_tensors(*columns)
-    shape = columns[0].shape
+    shape = torch.Size(columns[0].shape)
     if any(num_levels):
         blocks = zip(columns, num_levels, strict=True)
         stacked = torch.cat([_indicators(column, count) if count else column[None] for column, count in blocks])

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import lru_cache, wraps
 from itertools import chain
 from operator import attrgetter, is_
-from typing import TypeVar
+from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
@@ -15,14 +15,14 @@ __all__ = ["constant", "until_changed"]
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 T = TypeVar("T")
 
-_REQUIRES_GRAD = attrgetter("requires_grad")
+_REQUIRES_GRAD, _VERSION = attrgetter("requires_grad"), attrgetter("_version")
 
 
 class _Snapshot:
     """What a module holds. It is read from the module's own dicts, since the public iterators are far slower."""
 
     def __init__(self, module: nn.Module) -> None:
-        self.registries = [
+        self.registries: list[Any] = [
             registry
             for member in module.modules()
             for registry in (member._modules, member._parameters, member._buffers)
@@ -32,6 +32,8 @@ class _Snapshot:
         self.weights = list(module.parameters())
         # By value, because a write through `.data` leaves no other trace.
         self.numbers = [weight.tolist() for weight in self.weights]
+        self.buffers = [buffer for buffer in module.buffers() if not buffer.is_inference()]
+        self.versions = list(map(_VERSION, self.buffers))
 
     def holds(self) -> bool:
         members = self._members()
@@ -40,6 +42,7 @@ class _Snapshot:
             and all(map(is_, members, self.members))
             and not any(map(_REQUIRES_GRAD, self.weights))
             and list(map(Tensor.tolist, self.weights)) == self.numbers
+            and list(map(_VERSION, self.buffers)) == self.versions
         )
 
     def _members(self) -> list[object]:

@@ -14,7 +14,7 @@ from pyro_causalnf.mechanisms.domain import Domain
 from pyro_causalnf.mechanisms.inputs import Inputs
 from pyro_causalnf.mechanisms.leaf import Leaf
 from pyro_causalnf.mechanisms.regressor import Regressor
-from pyro_causalnf.mechanisms.scalar import MonotoneDistribution, normal_log_mass
+from pyro_causalnf.mechanisms.scalar import MonotoneDistribution, converted, normal_log_mass
 from pyro_causalnf.mechanisms.spline import Spline
 from pyro_causalnf.mechanisms.stages import Lean, Link, LogTails, Stage, Standardise
 
@@ -53,10 +53,11 @@ class Staged(MonotoneDistribution):
 
     def latent(self, noise: Tensor, depth: int | None = None) -> Tensor:
         """Undo `noise`."""
-        latent = self.cast(noise)
+        # One noise for all rows stays one number until a stage tells the rows apart.
+        latent = converted(self.like, noise)
         for stage in reversed(self.stages[:depth]):
             latent = stage.inverse(latent)
-        return latent
+        return self.cast(latent)
 
     def halves(self) -> list[Self]:
         """Split a distribution whose first batch axis has length two."""

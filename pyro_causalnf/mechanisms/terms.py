@@ -119,7 +119,7 @@ def _derivatives(
     """
     entries = [(factor, product[:at] + product[at + 1 :]) for product in products for at, factor in enumerate(product)]
     is_quadratic = len(products[0]) == 2
-    lower = [(index,) for index in range(num_inputs)] if is_quadratic else sorted({rest for _, rest in entries})
+    lower = sorted({rest for _, rest in entries}.union((index,) for index in range(num_inputs) if is_quadratic))
     places = torch.tensor([factor * len(lower) + lower.index(rest) for factor, rest in entries], device=device)
     return () if is_quadratic else torch.tensor(lower, device=device).T.contiguous().unbind(), len(lower), places
 

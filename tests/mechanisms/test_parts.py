@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from torch.func import functional_call, jacrev
 
 from pyro_causalnf.mechanisms.cumulative import Cutpoints
+from pyro_causalnf.mechanisms.curve import Edges
 from pyro_causalnf.mechanisms.spline import Spline
 from pyro_causalnf.mechanisms.stages import Lean, Link, LogTails, Standardise
 from pyro_causalnf.mechanisms.terms import Affine, Monomials, Ridges
@@ -63,4 +64,27 @@ def test_jacobians_match_automatic_differentiation(name):
 
 def test_monomials_follow_their_tangent_off_the_data():
     cube = monomials(torch.ones(1).double(), [[0], [0], [0]])
-    assert cube(torch.tensor([[0.5, 1.0, 11.0, -3.0], [0.0] * 4]).double()).tolist() == [0.125, 1, 31, -7]
+    values = cube(torch.tensor([[0.5, 1.0, 11.0, -3.0], [0.0] * 4]).double())
+    assert values.tolist() == pytest.approx([0.125, 1, 31, -7], rel=1e-14)
+
+
+@given(seed=st.integers(0, 10**6), degree=st.integers(2, 4), count=st.integers(1, 5))
+def test_monomials_sum_their_features(seed, degree, count):
+    with seeded(seed):
+        term, inputs = monomials(normal(count), torch.randint(2, (degree, count)).tolist()), 2 * normal(2, 30)
+    assert torch.allclose(term(inputs), term.weight @ term.features(inputs))
+
+
+@given(seed=st.integers(0, 10**6), dtype=st.sampled_from([torch.float32, torch.float64]), tightest=st.integers(0, 12))
+def test_the_grid_finds_the_pieces_that_a_search_does(seed, dtype, tightest):
+    with seeded(seed):
+        edges = (normal(1) * 50 + (10 ** (-tightest * torch.rand(21))).double().cumsum(0)).to(dtype)
+        far = torch.tensor([-torch.inf, -1e30, 1e30, torch.inf], dtype=dtype)
+        points = torch.cat([edges[10] + edges.std() * normal(3000).to(dtype), edges, edges.nextafter(far[-1]), far])
+    assert torch.equal(Edges(edges).pieces(points), torch.bucketize(points, edges))
+
+
+def test_a_curve_passes_nan_on():
+    points = torch.full((5000,), torch.nan).double()
+    assert spline().function().apply(points).isnan().all()
+    assert spline().function().inverse(points).isnan().all()

@@ -10,17 +10,20 @@ from pyro_causalnf.mechanisms import Domain, Mechanism
 from pyro_causalnf.mechanisms.centred import Centred
 from pyro_causalnf.mechanisms.inflated import Inflated
 from pyro_causalnf.mechanisms.leaf import Leaf
+from pyro_causalnf.mechanisms.numeric import Numeric
 from pyro_causalnf.mechanisms.reshaped import Reshaped
 from pyro_causalnf.mechanisms.stepwise import Stepwise
 from pyro_causalnf.training.node.levels import BINARY, fit_cumulative, fit_levels, step_rows
-from pyro_causalnf.training.node.newton import Batches, Reduce, maximise
+from pyro_causalnf.training.node.newton import maximise
 from pyro_causalnf.training.node.numeric import error_rows, fit_numeric, noise_rows
+from pyro_causalnf.training.node.objective import Batches, Reduce
 from pyro_causalnf.training.node.rows import Rows
 
 __all__ = ["fit_mechanism", "refit_mechanism"]
 
 # The form is chosen on at most this many rows; the weights are then fitted on all.
 _SEARCH_ROWS = 100_000
+_MOST_REMEMBERED_ROWS = 2**24
 
 
 @torch.inference_mode(False)
@@ -59,10 +62,10 @@ def refit_mechanism(mechanism: Mechanism, batches: Batches, reduce: Reduce | Non
         refit_mechanism(mechanism.rest, _mapped(partial(_rest_rows, mechanism.domain), batches), reduce)
     elif isinstance(mechanism, Centred):
         refit_mechanism(mechanism.base, batches, reduce)
-        refit_mechanism(mechanism.error, _mapped(partial(error_rows, mechanism.base), batches), reduce)
+        refit_mechanism(mechanism.error, _errors(mechanism.base, batches), reduce)
     elif isinstance(mechanism, Reshaped):
         refit_mechanism(mechanism.base, batches, reduce)
-        refit_mechanism(mechanism.noise, _mapped(partial(noise_rows, mechanism.base), batches), reduce)
+        refit_mechanism(mechanism.noise, _mapped(partial(noise_rows, mechanism.base), _blocks(batches)), reduce)
     elif isinstance(mechanism, Stepwise):
         for index, step in enumerate(mechanism.steps):
             select = partial(step_rows, mechanism.domain, mechanism.ranks, step=index)
@@ -99,3 +102,23 @@ def _rest_rows(domain: Domain, rows: Rows) -> Rows:
 
 def _mapped(select: Callable[[Rows], Rows], batches: Batches) -> Callable[[], Iterator[Rows]]:
     return lambda: map(select, batches())
+
+
+def _blocks(batches: Batches) -> Batches:
+    return lambda: (rows for batch in batches() for rows in batch.blocks())
+
+
+def _errors(base: Numeric, batches: Batches) -> Batches:
+    """Give `error_rows` on every pass, but compute them only once as far as memory allows."""
+    remembered: dict[int, torch.Tensor] = {}
+
+    def again() -> Iterator[Rows]:
+        start = 0
+        for rows in _blocks(batches)():
+            rows = replace(rows, value=remembered[start]) if start in remembered else error_rows(base, rows)
+            if start < _MOST_REMEMBERED_ROWS:
+                remembered[start] = rows.value
+            start += len(rows)
+            yield rows
+
+    return again

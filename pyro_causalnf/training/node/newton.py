@@ -1,7 +1,6 @@
 """Second-order maximisation of a leaf's own log-density, over all of its weights at once."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -9,20 +8,12 @@ from torch import Tensor
 
 from pyro_causalnf.mechanisms.leaf import Leaf
 from pyro_causalnf.mechanisms.part import Part
-from pyro_causalnf.training.node.derivatives import curvature
-from pyro_causalnf.training.node.design import Design
+from pyro_causalnf.training.node.objective import Batches, Objective, Reduce
 from pyro_causalnf.training.node.rows import Rows
 from pyro_causalnf.training.regression.evidence import cholesky
 
-__all__ = ["Batches", "Optimum", "Reduce", "maximise"]
+__all__ = ["Optimum", "maximise"]
 
-Batches = Callable[[], Iterable[Rows]]
-Reduce = Callable[[Tensor], Tensor]
-
-_ROWS_PER_BLOCK = 25_000
-_ROWS_PER_BLOCK_ON_GPU = 500_000
-_CURVATURE_ROWS = 2000
-_CURVATURE_ROWS_PER_WEIGHT = 15
 # The curvature is computed afresh once the log-density per row has risen by this much.
 _STALE_AFTER = 0.05
 
@@ -33,58 +24,6 @@ class Optimum:
 
     log_density: float
     freedom: dict[Part, float]
-
-
-class _Objective:
-    """The log-density of a leaf's site plus the log-prior of its weights, summed over all batches and processes."""
-
-    def __init__(self, leaf: Leaf, rows: Rows | Batches, reduce: Reduce | None) -> None:
-        self.leaf = leaf
-        self.batches = (lambda: [rows]) if isinstance(rows, Rows) else rows
-        self.kept = list(self._designs()) if isinstance(rows, Rows) else None
-        self.reduce = reduce
-        self.weights = [part.weight for part in leaf.parts()]
-        self.precision = torch.cat([part.precision for part in leaf.parts()])
-        self.num_rows = 0.0
-
-    def log_prior(self, weights: Tensor) -> float:
-        return -float(self.precision @ weights.square()) / 2
-
-    def at(self, weights: Tensor) -> tuple[float, Tensor]:
-        """Move the leaf to `weights`, and return the objective and its gradient."""
-        self.leaf.set_weights(weights)
-        sums = self._sum(self._first_order, len(weights) + 2)
-        self.num_rows = float(sums[0])
-        value = float(sums[1]) + self.log_prior(weights) if sums.isfinite().all() else -math.inf
-        return value, sums[2:] - self.precision * weights
-
-    def curvature(self, generator: torch.Generator | None) -> Tensor:
-        size = len(self.precision)
-        share = max(_CURVATURE_ROWS, _CURVATURE_ROWS_PER_WEIGHT * size) / self.num_rows
-
-        def of_block(design: Design) -> Tensor:
-            return curvature(
-                design, None if generator is None or share > 0.5 else (share * len(design.rows), generator)
-            )
-
-        return self._sum(of_block, size, size).nan_to_num() + self.precision.diag()
-
-    @torch.enable_grad()
-    def _first_order(self, design: Design) -> Tensor:
-        counts = design.rows.counts
-        total = counts @ design.log_prob(design.outputs())
-        gradients = torch.autograd.grad(total, self.weights, materialize_grads=True)
-        return torch.cat([counts.sum()[None], total.detach()[None], *gradients])
-
-    def _sum(self, of_block: Callable[[Design], Tensor], *shape: int) -> Tensor:
-        total = self.precision.new_zeros(shape)
-        for design in self.kept or self._designs():
-            total += of_block(design)
-        return total if self.reduce is None else self.reduce(total)
-
-    def _designs(self) -> Iterator[Design]:
-        size = _ROWS_PER_BLOCK if self.leaf.inputs.centre.is_cpu else _ROWS_PER_BLOCK_ON_GPU
-        return (Design(self.leaf, rows) for batch in self.batches() for rows in batch.blocks(size))
 
 
 @torch.no_grad()
@@ -106,7 +45,7 @@ def maximise(
         reduce: Sums a tensor over the processes that each hold some of the rows.
         sampler: Picks some of many rows to estimate the curvature from, which leaves the posterior rough.
     """
-    objective, weights, parts = _Objective(leaf, rows, reduce), leaf.weights(), leaf.parts()
+    objective, weights, parts = Objective(leaf, rows, reduce), leaf.weights(), leaf.parts()
     value, gradient = objective.at(weights)
     if not math.isfinite(value):
         return Optimum(-math.inf, dict.fromkeys(parts, 0.0))
@@ -127,7 +66,7 @@ def maximise(
         if value - value_when_exact > _STALE_AFTER * objective.num_rows:
             corrected = exact = objective.curvature(sampler)
             value_when_exact = value
-    leaf.set_weights(weights)
+    objective.move(weights)
     identity = torch.eye(len(weights), dtype=weights.dtype, device=weights.device)
     leaf.posterior_root = root = torch.linalg.solve_triangular(cholesky(exact).T, identity, upper=True)
     determined = (1 - objective.precision * root.square().sum(1)).split([len(part.weight) for part in parts])

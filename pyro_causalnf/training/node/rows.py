@@ -13,6 +13,8 @@ from pyro_causalnf.training.regression import spread_rows
 __all__ = ["Rows", "bulk_range", "centre_and_spread"]
 
 _EXTREME_ROWS = 12
+_ROWS_PER_BLOCK = 25_000
+_ROWS_PER_BLOCK_ON_GPU = 500_000
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,9 @@ class Rows:
     def total(self) -> float:
         return len(self) if self.weight is None else float(self.weight.sum())
 
-    def blocks(self, size: int) -> Iterator["Rows"]:
+    def blocks(self, size: int | None = None) -> Iterator["Rows"]:
+        """Split the rows, by default into as many at a time as suit their device."""
+        size = size or (_ROWS_PER_BLOCK if self.value.is_cpu else _ROWS_PER_BLOCK_ON_GPU)
         return (self[start : start + size] for start in range(0, len(self), size))
 
     def tallied(self) -> "Rows":

@@ -11,7 +11,7 @@ from pyro_causalnf.training.regression.problem import Problem
 
 __all__ = ["Products"]
 
-_ROWS_PER_BLOCK = 2048
+_ROWS_PER_BLOCK = 4096
 _FEATURES_PER_PANEL = 48
 
 
@@ -28,9 +28,8 @@ class Products:
         """Return the products of the terms' features and, last, the target. Equal names stand for equal features."""
         size, scale = sum(len(term.weight) for term in terms), problem.weight.sum()
         shares, gram = problem.weight / scale, problem.target.new_zeros(size + 1, size + 1)
-        known_shares, known = self._kept.get(name, (None, None))
-        if known is not None and torch.allclose(known_shares, shares, rtol=1e-12, atol=0):
-            gram[:-1, :-1], starts = known, [size]
+        if name in self._kept and torch.allclose(self._kept[name][0], shares, rtol=1e-12, atol=0):
+            gram[:-1, :-1], starts = self._kept[name][1], [size]
         else:
             starts = list(range(0, size + 1, _FEATURES_PER_PANEL))
         blocks = (part.split(_ROWS_PER_BLOCK, -1) for part in (problem.inputs, problem.target, shares))

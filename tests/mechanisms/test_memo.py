@@ -1,0 +1,88 @@
+"""A frozen mechanism is prepared once, and must notice every way in which it can change afterwards."""
+
+import copy
+import gc
+import weakref
+
+import pytest
+import torch
+
+from pyro_causalnf.mechanisms import Domain
+from pyro_causalnf.mechanisms.regressor import Regressor
+from pyro_causalnf.mechanisms.terms import Ridges
+from pyro_causalnf.seeding import seeded
+from pyro_causalnf.training.node import Rows, fit_mechanism
+
+with seeded(0):
+    X = torch.randn(2000).double()
+    Y = torch.sin(2 * X) + torch.rand(2000).double()
+
+
+@pytest.fixture(scope="module")
+def original():
+    return fit_mechanism(Domain(), {"x": Domain()}, Rows({"x": X}, Y), seed=0).requires_grad_(False)
+
+
+def noise(mechanism):
+    return mechanism({"x": X}).to_noise(Y)
+
+
+def shifted_state(mechanism):
+    return {
+        name: value + 0.1 * name.endswith(("weight", "centre")) * (value != 0)
+        for name, value in mechanism.state_dict().items()
+    }
+
+
+CHANGES = {
+    "in place": lambda m: m.shape.weight.mul_(0.5),
+    "through data": lambda m: m.shape.weight.data.mul_(0.5),
+    "new data": lambda m: setattr(m.location.affine.weight, "data", m.location.affine.weight + 1),
+    "idle units": lambda m: m.location.terms[-1].weight.add_(0.1),
+    "buffer in place": lambda m: m.location.terms[-1].offsets.add_(0.1),
+    "state": lambda m: m.load_state_dict(shifted_state(m)),
+    "assigned state": lambda m: m.load_state_dict(shifted_state(m), assign=True),
+    "new member": lambda m: setattr(m, "log_scale", Regressor.constant(X[0]).requires_grad_(False)),
+    "first of its kind": lambda m: setattr(m, "skew", Regressor.constant(X[0]).requires_grad_(False)),
+    "dropped member": lambda m: setattr(m, "shape", None),
+    "new term": lambda m: m.location.terms.append(Ridges(X[:1], X[:1], X[None, :1], X[:1]).requires_grad_(False)),
+    "single precision": lambda m: m.float(),
+    "double precision": lambda m: m.double(),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_change_is_seen(original, name):
+    used, fresh = copy.deepcopy(original), copy.deepcopy(original)
+    before = noise(used)
+    for mechanism in (used, fresh):
+        CHANGES[name](mechanism)
+    assert torch.equal(noise(used), noise(fresh))
+    assert not torch.equal(noise(used).double(), before)
+
+
+def test_gradients_flow_after_use_in_inference_mode(original):
+    mechanism, x = copy.deepcopy(original), X.clone().requires_grad_()
+    with torch.inference_mode():
+        mechanism({"x": X}).from_noise(noise(mechanism))
+    mechanism({"x": x}).log_prob(Y).sum().backward()
+    assert x.grad.abs().sum() > 0
+    mechanism.requires_grad_()({"x": X}).log_prob(Y).sum().backward()
+    assert mechanism.shape.weight.grad.abs().sum() > 0
+
+
+def test_first_use_may_be_under_a_function_transform(original):
+    mechanism = copy.deepcopy(original)
+    slopes = torch.func.grad(lambda x: mechanism({"x": x}).from_noise(0.0).sum())(X)
+    assert (slopes - 2 * torch.cos(2 * X)).abs().median() < 0.2
+    assert torch.equal(noise(mechanism), noise(original))
+    assert noise(mechanism).numpy().shape == X.shape
+
+
+def test_a_used_mechanism_can_be_freed(original):
+    mechanism = copy.deepcopy(original)
+    noise(mechanism)
+    reference = weakref.ref(mechanism)
+    del mechanism
+    gc.collect()
+    assert reference() is None
