@@ -12,6 +12,7 @@ from pyro_causalnf.flows.pickling import PicklableModule
 __all__ = ["Base"]
 
 _FAMILIES = ("normal", "laplace", "student")
+_LOG_NORMAL_PEAK = -0.5 * math.log(2 * math.pi)
 
 
 class Base(PicklableModule):
@@ -40,3 +41,12 @@ class Base(PicklableModule):
         if self.family == "student":
             return StudentT(log_df[0].exp(), location, log_scale.exp(), validate_args=False)
         return (Normal if self.family == "normal" else Laplace)(location, log_scale.exp(), validate_args=False)
+
+    def log_prob(self, noise: Tensor) -> Tensor:
+        """Return each column's log-density."""
+        if self.family != "normal":
+            return self().log_prob(noise)
+        # Half as many passes over the rows as `Normal.log_prob` makes.
+        location, log_scale = self.settings.unbind()
+        standard = (noise - location) / log_scale.exp()
+        return torch.addcmul(_LOG_NORMAL_PEAK - log_scale, standard, standard, value=-0.5)

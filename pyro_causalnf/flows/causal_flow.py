@@ -10,6 +10,7 @@ from torch.nn.functional import leaky_relu
 
 from pyro_causalnf.errors import listing
 from pyro_causalnf.flows.bases import Base
+from pyro_causalnf.flows.distribution import FlowDistribution
 from pyro_causalnf.flows.network import FlowNetwork
 from pyro_causalnf.flows.transformers import named_transformer
 from pyro_causalnf.flows.triangular import Edits, TriangularTransform
@@ -73,7 +74,7 @@ class CausalFlow(TriangularTransform, TransformModule):
 
     def distribution(self) -> TransformedDistribution:
         """Return the distribution of the values, for one vector site."""
-        return TransformedDistribution(self.base().to_event(1), [self], validate_args=False)
+        return FlowDistribution(self.base, self)
 
     def normalize(self, x: Tensor) -> tuple[Tensor, Tensor]:
         return self.network.normalize(x.to(self.base.settings.dtype))
@@ -141,7 +142,7 @@ class ConditionalCausalFlow(ConditionalTransformModule):
 
     def distribution(self, context: Tensor) -> TransformedDistribution:
         """Return the distribution of the values given the context, with the context's batch shape."""
-        return TransformedDistribution(self.base().to_event(1), [self.condition(context)], validate_args=False)
+        return FlowDistribution(self.base, self.condition(context), context.shape[:-1])
 
 
 class _Conditioned(TriangularTransform):

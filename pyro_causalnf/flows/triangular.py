@@ -47,18 +47,19 @@ class TriangularTransform(Transform, ABC):
         """In torch's naming, `x` is the noise and `y` the values."""
         transform, source, log_slopes = _JACOBIANS.pop(x, (None, None, None))
         if transform is None or transform() is not self or source() is not y:
-            _, log_slopes = self.normalize(self._columns(y))
+            _, log_slopes = self.normalize(self.checked(y))
         return -log_slopes.sum(-1)
 
     def _call(self, u: Tensor) -> Tensor:
-        return self.generate(self._columns(u), {})
+        return self.generate(self.checked(u), {})
 
     def _inverse(self, x: Tensor) -> Tensor:
-        u, log_slopes = self.normalize(self._columns(x))
+        u, log_slopes = self.normalize(self.checked(x))
         _JACOBIANS[u] = weakref.ref(self), weakref.ref(x), log_slopes
         return u
 
-    def _columns(self, tensor: Tensor) -> Tensor:
+    def checked(self, tensor: Tensor) -> Tensor:
+        """Return the tensor, if its last axis has one column per node."""
         if tensor.shape[-1:] != (len(self.nodes),):
             raise ValueError(
                 f"Expected a last axis of {len(self.nodes)} columns, in the order {listing(self.nodes)}, "
