@@ -5,12 +5,12 @@ from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import leaky_relu
+from torch.nn.functional import elu, elu_, leaky_relu, leaky_relu_
 
 __all__ = ["Conditioner"]
 
-# Hidden values computed at a time: few enough to stay in the processor's cache.
-_CHUNK = 2**17
+# Hidden values computed at a time: few enough to stay in the processor's cache. More cause page faults.
+_CHUNK = 2**18
 
 
 class Conditioner(nn.Module):
@@ -53,21 +53,21 @@ class Conditioner(nn.Module):
             self.biases.append(bound * torch.empty(count, fan_out, 1).uniform_(-1, 1))
 
     def forward(self, parents: Tensor, context: Tensor | None, members: slice | None = None) -> Tensor:
-        """Map parents `(nodes, parents, *batch)` and context `(*batch, features)` to `(outputs, nodes, *batch)`.
+        """Map parents `(nodes * parents, *batch)` and context `(*batch, features)` to `(outputs, nodes, *batch)`.
 
         `members` picks a range of the nodes.
         """
-        count, batch = len(parents), parents.shape[2:]
-        if self.constants is not None:
-            constants = self.constants if members is None else self.constants[:, members]
-            return constants.reshape(*constants.shape, *[1] * len(batch))
-        layers = [
-            (weight, bias) if members is None else (weight[members], bias[members])
-            for weight, bias in zip(self.weights, self.biases, strict=True)
-        ]
-        rows = batch.numel()
+        batch = parents.shape[1:]
+        if (constants := self.constants) is not None:
+            return (constants if members is None else constants[:, members])[(..., *[None] * len(batch))]
+        # Iterating over a `ParameterList` takes longer than a small layer does.
+        weights, biases = self.weights, self.biases
+        layers = [(getattr(weights, name), getattr(biases, name)) for name in map(str, range(len(weights)))]
+        if members is not None:
+            layers = [(weight[members], bias[members]) for weight, bias in layers]
+        count, rows = layers[0][0].shape[0], batch.numel()
         step = max(256, _CHUNK // (count * max(self.widths[1:]))) if parents.is_cpu else max(rows, 1)
-        parts = [parents.reshape(count, parents.shape[1], rows)]
+        parts = [parents.reshape(count, parents.shape[0] // count, rows)]
         if context is not None:
             parts.append(context.expand(*batch, -1).reshape(rows, context.shape[-1]).T)
         if rows <= step:
@@ -75,7 +75,8 @@ class Conditioner(nn.Module):
         else:
             chunks = zip(*(part.split(step, -1) for part in parts), strict=True)
             outputs = torch.cat([self._run(layers, *chunk) for chunk in chunks], -1)
-        return outputs.transpose(0, 1).reshape(self.widths[-1], count, *batch)
+        outputs = outputs.transpose(0, 1)
+        return outputs if len(batch) == 1 else outputs.reshape(self.widths[-1], count, *batch)
 
     def _run(self, layers: list[tuple[Tensor, Tensor]], parents: Tensor, context: Tensor | None = None) -> Tensor:
         (weight, bias), *rest = layers
@@ -83,6 +84,12 @@ class Conditioner(nn.Module):
             weight, context_weight = weight.split([parents.shape[1], len(context)], -1)
             bias = bias + (context_weight.flatten(0, 1) @ context).unflatten(0, weight.shape[:2])
         units = torch.baddbmm(bias, weight, parents)
+        activation = _in_place(self.activation)
         for weight, bias in rest:
-            units = torch.baddbmm(bias, weight, self.activation(units))
+            units = torch.baddbmm(bias, weight, activation(units))
         return units
+
+
+def _in_place(activation: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """Overwriting the units halves the memory kept for the backward pass, and spares ELU a second exponential."""
+    return leaky_relu_ if activation is leaky_relu else elu_ if activation is elu else activation

@@ -16,6 +16,9 @@ from pyro_causalnf.graph import CausalGraph
 
 __all__ = ["FlowNetwork"]
 
+# Beyond this many copies of the roots' parameters, a transformer call for each group is cheaper than one for all.
+_MOST_REPEATS = 2**15
+
 
 class _Group(nn.Module):
     """Nodes with a similar number of parents, whose conditioners are stacked in order of generation.
@@ -80,20 +83,11 @@ class FlowNetwork(PicklableModule):
 
     def normalize(self, x: Tensor, context: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Return the noise and each column's log-slope. All nodes of a group run at once."""
-        values, total = _by_column(x, context), None
-        for layer in range(self.depth):
-            padded = torch.cat([values, torch.zeros_like(values[:1])])
-            noises, log_slopes = [], []
-            for group in self._groups():
-                parents = padded.index_select(0, group.parent_index.flatten())
-                parents = parents.reshape(group.parent_index.shape + values.shape[1:])
-                own = padded.index_select(0, group.column_index)
-                noise, log_slope = self.transformer.normalize(group.layers[layer](parents, context), own)
-                noises.append(noise)
-                log_slopes.append(log_slope.expand_as(noise))
-            values, slopes = (torch.cat(parts).index_select(0, self.restore) for parts in (noises, log_slopes))
-            total = slopes if total is None else total + slopes
-        return values.movedim(0, -1), cast(Tensor, total).movedim(0, -1)
+        values, total = self._normalize_layer(0, _by_column(x, context), context)
+        for layer in range(1, self.depth):
+            values, log_slopes = self._normalize_layer(layer, values, context)
+            total = total + log_slopes
+        return values.movedim(0, -1), total.movedim(0, -1)
 
     def generate(self, u: Tensor, edits: Edits, context: Tensor | None = None) -> Tensor:
         """Return the values, a generation at a time, running each node's conditioners once."""
@@ -110,7 +104,6 @@ class FlowNetwork(PicklableModule):
             for layer in reversed(range(self.depth)):
                 stacked = torch.stack(torch.broadcast_tensors(*values, *(known[layer][parent] for parent in reads)))
                 own, parents = stacked[: len(columns)], stacked[len(columns) :]
-                parents = parents.reshape(len(columns), len(reads) // len(columns), *own.shape[1:])
                 used.insert(0, group.layers[layer](parents, context, members))
                 values = list(self.transformer.generate(used[0], own).unbind())
                 known[layer].update(zip(columns, values, strict=True))
@@ -130,7 +123,25 @@ class FlowNetwork(PicklableModule):
         zero = next(group.parameters()).new_zeros(())
         padding = [zero] * (1 + len(group.parents[member]) - len(parents))
         stacked = torch.stack(torch.broadcast_tensors(*(parent.to(zero.dtype) for parent in parents), *padding))
-        return group.layers[0](stacked[None, :-1], None, slice(member, member + 1))[:, 0]
+        return group.layers[0](stacked[:-1], None, slice(member, member + 1))[:, 0]
+
+    def _normalize_layer(self, layer: int, values: Tensor, context: Tensor | None) -> tuple[Tensor, Tensor]:
+        groups, batch = self._groups(), values.shape[1:]
+        padded = torch.constant_pad_nd(values, (0, 0) * len(batch) + (0, 1))
+        parameters = [
+            group.layers[layer](padded.index_select(0, group.parent_index.flatten()), context) for group in groups
+        ]
+
+        def joined(parts: Sequence[Tensor], axis: int) -> Tensor:
+            shape = (-1,) * (axis + 1) + batch
+            return torch.cat([part.expand(shape) for part in parts], axis).index_select(axis, self.restore)
+
+        # The first group holds the roots, whose constants `joined` repeats for every row.
+        if len(groups[0].columns) * self.transformer.size * batch.numel() <= _MOST_REPEATS:
+            return self.transformer.normalize(joined(parameters, 1), padded[:-1])
+        own = [padded.index_select(0, group.column_index) for group in groups]
+        noises, log_slopes = zip(*map(self.transformer.normalize, parameters, own), strict=True)
+        return joined(noises, 0), joined(log_slopes, 0)
 
     def _groups(self) -> list[_Group]:
         return cast(list[_Group], list(self.groups))

@@ -92,4 +92,6 @@ def named_transformer(name: str, bins: int) -> AffineTransformer:
 
 def _affine(parameters: Tensor) -> tuple[Tensor, Tensor]:
     location, raw = parameters.unbind()
-    return location, _LOG_SCALE_BOUND * (raw / _LOG_SCALE_BOUND).tanh()
+    # A Python number would be converted at each use, which is slow beside a small batch's arithmetic.
+    bound = raw.new_full((), _LOG_SCALE_BOUND)
+    return location, bound * (raw / bound).tanh()

@@ -7,7 +7,9 @@ import pyro.distributions as dist
 import pytest
 import torch
 from pyro.infer import SVI, Trace_ELBO
+from torch.autograd import gradgradcheck
 from torch.autograd.functional import jacobian
+from torch.nn.functional import elu, leaky_relu
 
 from pyro_causalnf.flows import CAREFL, CausalFlow, ConditionalCausalFlow
 from pyro_causalnf.flows.conditioner import Conditioner
@@ -58,6 +60,52 @@ def test_density_is_the_change_of_variables(flow):
         torch.testing.assert_close(law.log_prob(x), law.base_dist.log_prob(u) - log_det)
 
 
+def test_chunks_and_large_batches_agree_with_small_ones(flow, monkeypatch):
+    x = torch.randn(2, 300, 5, dtype=torch.float64, requires_grad=True)
+    context = [torch.randn(300, 2)] * isinstance(flow, ConditionalCausalFlow)
+
+    def results():
+        law = flow.distribution(*context)
+        density = law.log_prob(x)
+        return density, law.transforms[0](x), torch.autograd.grad(density.sum(), [x, *flow.parameters()])
+
+    expected = results()
+    monkeypatch.setattr("pyro_causalnf.flows.conditioner._CHUNK", 1)
+    monkeypatch.setattr("pyro_causalnf.flows.network._MOST_REPEATS", 0)
+    torch.testing.assert_close(results(), expected)
+
+
+@pytest.mark.parametrize("shape", [(), (3,), (4, 1)])
+@pytest.mark.parametrize("batch", [(), (3,), (1, 3)])
+@pytest.mark.parametrize("base", ["normal", "laplace", "student"])
+def test_distribution_is_the_stock_one(base, batch, shape):
+    flow = CausalFlow(DIAMOND, base=base, learn_base=True).double()
+    flow.base.settings.data.normal_()
+    stock = dist.TransformedDistribution(flow.base().to_event(1), [flow]).expand(batch)
+    law, x = flow.distribution().expand(batch), torch.randn(*shape, 5, dtype=torch.float64)
+    torch.testing.assert_close(law.log_prob(x), stock.log_prob(x))
+    assert law.rsample([2]).shape == stock.rsample([2]).shape
+
+
+@pytest.mark.parametrize("activation", [leaky_relu, elu, torch.tanh])
+def test_second_derivatives(activation):
+    law = CausalFlow(DIAMOND, activation=activation).double().distribution()
+    x = torch.randn(3, 5, dtype=torch.float64, requires_grad=True)
+    assert gradgradcheck(law.log_prob, x) and gradgradcheck(law.transforms[0], x)
+
+
+def test_saved_weights_keep_their_names_and_shapes():
+    state = CausalFlow(DIAMOND, hidden=(4,)).state_dict()
+    assert {name: weight.shape for name, weight in state.items()} == {
+        "network.groups.0.layers.0.constants": (2, 2),
+        "network.groups.1.layers.0.weights.0": (3, 4, 3),
+        "network.groups.1.layers.0.weights.1": (3, 2, 4),
+        "network.groups.1.layers.0.biases.0": (3, 4, 1),
+        "network.groups.1.layers.0.biases.1": (3, 2, 1),
+        "base.settings": (2, 5),
+    }
+
+
 def test_every_weight_gets_a_gradient(flow):
     law = distribution(flow)
     law.log_prob(law.sample([20])).sum().backward()
@@ -76,6 +124,7 @@ def test_copies_made_after_use_agree(flow):
 def test_moves_to_another_device():
     flow = CausalFlow(DIAMOND, transformer="spline").to("meta")
     assert flow.inv(flow(torch.zeros(3, 5, device="meta"))).is_meta
+    assert flow.distribution().log_prob(torch.zeros(50_000, 5, device="meta")).is_meta
 
 
 @pytest.mark.parametrize("transformer", ["affine", "spline"])
@@ -136,6 +185,7 @@ def test_context_batches_and_reaches_every_node():
         (lambda: CausalFlow(DIAMOND, transformer="splines"), "Did you mean 'spline'"),
         (lambda: CausalFlow(DIAMOND, hidden=32), "layer widths"),
         (lambda: CausalFlow(DIAMOND)(torch.zeros(3, 4)), "5 columns"),
+        (lambda: CausalFlow(DIAMOND).distribution().log_prob(torch.zeros(3, 4)), "5 columns"),
         (lambda: CausalFlow(torch.eye(3)), "orientation|rows="),
         (lambda: ConditionalCausalFlow(DIAMOND, 2).condition(torch.zeros(3)), "2 features"),
     ],
