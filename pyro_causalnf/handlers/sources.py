@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
+from pyro_causalnf.mechanisms.twins import can_carry, carry
 from pyro_causalnf.noise import from_noise, keep_where, to_noise
 from pyro_causalnf.noise.deferred import Deferred
 
@@ -50,8 +51,11 @@ class Factual:
         if law is self.unchanged:
             return self.value
         if isinstance(law, Deferred) and isinstance(self.law, Deferred) and law.mechanism is self.law.mechanism:
-            moved = law.moved_from(self.law)
-            return self.value if moved is None else keep_where(~moved, self.value, from_noise(law, self.noise))
+            if (moved := law.moved_from(self.law)) is None:
+                return self.value
+            if can_carry(law.mechanism):
+                return keep_where(~moved, self.value, carry(law.mechanism, self.value, self.law.parents, law.parents))
+            return keep_where(~moved, self.value, from_noise(law, self.noise))
         try:
             noise = self.noise
         except TypeError:

@@ -2,9 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from itertools import takewhile
-from operator import is_
-from typing import Self
 
 import torch
 from torch import Tensor
@@ -16,7 +13,7 @@ from pyro_causalnf.mechanisms.leaf import Leaf
 from pyro_causalnf.mechanisms.regressor import Regressor
 from pyro_causalnf.mechanisms.scalar import MonotoneDistribution, converted, normal_log_mass
 from pyro_causalnf.mechanisms.spline import Spline
-from pyro_causalnf.mechanisms.stages import Lean, Link, LogTails, Stage, Standardise
+from pyro_causalnf.mechanisms.stages import Lean, Link, LogTails, Stage, Standardise, back_through, through
 
 __all__ = ["Continuous", "Numeric", "Rounded", "Staged"]
 
@@ -44,25 +41,14 @@ class Staged(MonotoneDistribution):
             log_slope = log_slope + change
         return noise, log_slope
 
-    def noise(self, latent: Tensor, depth: int | None = None) -> Tensor:
-        """Return the noise alone, or what the first `depth` stages make of the latent number."""
-        noise = self.cast(latent)
-        for stage in self.stages[:depth]:
-            noise = stage.apply(noise)
-        return noise
+    def noise(self, latent: Tensor) -> Tensor:
+        """Return the noise alone."""
+        return through(self.stages, self.cast(latent))
 
-    def latent(self, noise: Tensor, depth: int | None = None) -> Tensor:
+    def latent(self, noise: Tensor) -> Tensor:
         """Undo `noise`."""
         # One noise for all rows stays one number until a stage tells the rows apart.
-        latent = converted(self.like, noise)
-        for stage in reversed(self.stages[:depth]):
-            latent = stage.inverse(latent)
-        return self.cast(latent)
-
-    def halves(self) -> list[Self]:
-        """Split a distribution whose first batch axis has length two."""
-        split = zip(*[stage.halves() for stage in self.stages], strict=True)
-        return [type(self)(stages, self.domain, self.batch_shape[1:], self.like) for stages in split]
+        return self.cast(back_through(self.stages, converted(self.like, noise)))
 
 
 class Continuous(Staged):
@@ -83,12 +69,6 @@ class Continuous(Staged):
     def to_noise(self, value: Tensor) -> Tensor:
         return self.noise(value)
 
-    def carry(self, value: Tensor, other: "Continuous") -> Tensor:
-        """Return what `other` makes of the noise that gives `value` here."""
-        # The last stages do not depend on the parents, so going through them and back would change nothing.
-        shared = sum(takewhile(bool, map(is_, reversed(self.stages), reversed(other.stages))))
-        return other.latent(self.noise(value, len(self.stages) - shared), len(other.stages) - shared)
-
     def noise_interval(self, value: Tensor) -> tuple[Tensor, Tensor]:
         noise = self.to_noise(value)
         return noise, noise
@@ -105,7 +85,7 @@ class Continuous(Staged):
     @property
     def mean(self) -> Tensor:
         link, standardise, *shape = self.stages
-        is_linear = isinstance(link, Link) and math.isinf(link.lower) and math.isinf(link.upper)
+        is_linear = isinstance(link, Link) and link.is_straight
         varies = any(isinstance(s, Lean) or (isinstance(s, Standardise) and s.location.dim()) for s in shape)
         if not is_linear or not isinstance(standardise, Standardise) or varies:
             return super().mean
@@ -113,9 +93,7 @@ class Continuous(Staged):
             return self.cast(link.inverse(standardise.location))
         # Every row shares the residual's shape, so it is averaged once.
         residual, masses = self.quadrature()
-        for stage in reversed(shape):
-            residual = stage.inverse(residual)
-        return self.cast(link.inverse(standardise.inverse(masses @ residual)))
+        return self.cast(link.inverse(standardise.inverse(masses @ back_through(shape, residual))))
 
 
 class Rounded(Staged):

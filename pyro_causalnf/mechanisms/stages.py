@@ -1,6 +1,7 @@
 """Increasing maps that lead, one after another, from a value to standard normal noise."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Protocol
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
-__all__ = ["Lean", "Link", "LogTails", "Stage", "Standardise"]
+__all__ = ["Lean", "Link", "LogTails", "Stage", "Standardise", "back_through", "through"]
 
 _TAIL_REACH = 1.5
 
@@ -30,6 +31,20 @@ class Stage(Protocol):
         return self, self
 
 
+def through(stages: Sequence[Stage], inputs: Tensor) -> Tensor:
+    """Apply one stage after another."""
+    for stage in stages:
+        inputs = stage.apply(inputs)
+    return inputs
+
+
+def back_through(stages: Sequence[Stage], outputs: Tensor) -> Tensor:
+    """Undo `through`."""
+    for stage in reversed(stages):
+        outputs = stage.inverse(outputs)
+    return outputs
+
+
 @dataclass(frozen=True)
 class Link(Stage):
     """Opens the interval `lower` to `upper` into the real line, then standardises.
@@ -42,6 +57,10 @@ class Link(Stage):
     knee: float = 1.0
     centre: float = 0.0
     spread: float = 1.0
+
+    @property
+    def is_straight(self) -> bool:
+        return math.isinf(self.lower) and math.isinf(self.upper)
 
     def __call__(self, inputs: Tensor, /) -> tuple[Tensor, Tensor]:
         outputs, slope = self._opened(inputs)

@@ -49,7 +49,7 @@ class Deferred(TorchDistribution):
         ]
         return reduce(torch.logical_or, moved) if moved else None
 
-    @property
+    @cached_property
     def has_rsample(self) -> bool:  # type: ignore[override]
         return self.first_row.has_rsample
 
@@ -58,7 +58,12 @@ class Deferred(TorchDistribution):
         return self.first_row.support
 
     def expand(self, batch_shape: Sequence[int], _instance: None = None) -> "Deferred":
-        return self if batch_shape == self.batch_shape else Deferred(self.mechanism, self.parents, batch_shape)
+        if batch_shape == self.batch_shape:
+            return self
+        expanded = Deferred(self.mechanism, self.parents, batch_shape)
+        # Every plate asks for this.
+        expanded.has_rsample = self.has_rsample
+        return expanded
 
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         return self.base_dist.sample(torch.Size(sample_shape))

@@ -12,6 +12,7 @@ from pyro_causalnf.graph import CausalGraph, GraphLike, as_graph
 from pyro_causalnf.handlers.interventions import as_tensor
 from pyro_causalnf.handlers.queries import outlook
 from pyro_causalnf.mechanisms import Domain, Mechanism
+from pyro_causalnf.mechanisms.twins import can_carry
 from pyro_causalnf.noise.deferred import Deferred
 from pyro_causalnf.scm.chirho import ChiRhoAdapter
 from pyro_causalnf.scm.flow_nodes import FlowMechanism
@@ -65,6 +66,7 @@ class StructuralModel(MechanismGraph):
                 # A hand-written mechanism may hold sample statements of its own, which cannot wait.
                 if ahead.is_counterfactual and not isinstance(mechanism, WrittenMechanism | PyroModule):
                     law = Deferred(mechanism, {parent: values[parent] for parent in mechanism.parents})
+                    law.has_rsample = can_carry(mechanism) or law.has_rsample
                 else:
                     law = mechanism(values)
                 value = pyro.sample(node, law)

@@ -15,9 +15,9 @@ from pyro_causalnf.graph import GraphLike, as_graph
 from pyro_causalnf.handlers.interventions import Intervention, as_tensor, broadcast, intervened_value, is_function
 from pyro_causalnf.mechanisms import Mechanism
 from pyro_causalnf.mechanisms.leaf import Leaf
+from pyro_causalnf.mechanisms.twins import can_carry, carry
 from pyro_causalnf.noise import from_noise, keep_where, sample_noise, to_noise
 from pyro_causalnf.noise.deferred import Deferred
-from pyro_causalnf.scm.twins import carry
 from pyro_causalnf.scm.written import WrittenMechanism
 
 __all__ = ["MechanismGraph"]
@@ -130,10 +130,10 @@ class MechanismGraph(PicklableModule):
             value = factual = self._read(values, node)
             causes = [kept[parent] for parent in mechanism.parents if parent in kept]
             if causes and (node not in do or is_function(do[node])):
-                if node in noise:
-                    value = from_noise(mechanism(world), noise[node])
-                else:
+                if node not in noise and can_carry(mechanism):
                     value = carry(mechanism, factual, self._parents(node, values), self._parents(node, world))
+                else:
+                    value = from_noise(mechanism(world), noise[node] if node in noise else self._abduct(node, values))
                 value = keep_where(reduce(torch.logical_and, causes), factual, value)
             if node in do:
                 value = self._intervene(node, do[node], value if value.is_floating_point() else value.double(), world)

@@ -159,8 +159,7 @@ def test_render_model_draws_no_edge_across_an_intervention(chain):
 def test_inferred_bounds_do_not_bind_an_intervention(mixed, do):
     data = mixed.simulate(5)
     with pytest.warns(cnf.CausalWarning, match=f"'{next(iter(do))}' is set outside"):
-        # Hidden units run in single precision, where the size of a batch sways the rounding.
-        torch.testing.assert_close(cnf.counterfactual(mixed, data, do)(), mixed.propagate(data, do), atol=1e-5, rtol=0)
+        torch.testing.assert_close(cnf.counterfactual(mixed, data, do)(), mixed.propagate(data, do))
         assert cnf.do(cnf.do(mixed, do), dict.fromkeys(do, torch.neg))()["y"].isfinite()
 
 
