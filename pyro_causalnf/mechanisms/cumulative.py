@@ -18,9 +18,9 @@ class Cutpoints(Part):
     """Increasing cutpoints that start at zero. The weights are the logs of the gaps between them."""
 
     def function(self) -> tuple[Tensor, Tensor]:
-        """Return the cutpoints, and for each level log(1 - exp(-width))."""
+        """Return the cutpoints, and for each gap between them log(1 - exp(-gap))."""
         gaps = self.weight.exp()
-        return pad(gaps.cumsum(0), (1, 0)), pad((-torch.expm1(-gaps)).log(), (1, 1))
+        return pad(gaps.cumsum(0), (1, 0)), (-torch.expm1(-gaps)).log()
 
     def forward(self, index: Tensor) -> Tensor:
         return self.function()[0][index]
@@ -46,10 +46,14 @@ class Cumulative(Leaf):
 
     def distribution(self, batch_shape: torch.Size, location: Tensor, cutpoints: tuple[Tensor, Tensor]) -> Levels:
         cuts, log_widths = cutpoints
-        margins = cuts - location[..., None]
+        # Levels come first in memory, since passes along a short last axis are slow.
+        by_level = (-1,) + (1,) * location.dim()
+        margins = cuts.view(by_level) - location
         log_below = logsigmoid(margins)
         # sigmoid(b) - sigmoid(a) = sigmoid(b) sigmoid(-a) (1 - exp(a - b)), which loses no digits.
-        logits = pad(log_below, (0, 1)) + pad(log_below - margins, (1, 0)) + log_widths
+        log_above = log_below - margins
+        inner = log_below[1:] + log_above[:-1] + log_widths.view(by_level)
+        logits = torch.cat([log_below[:1], inner, log_above[-1:]]).movedim(0, -1)
         return over_levels(logits, self.domain, batch_shape)
 
     def describe(self) -> str:

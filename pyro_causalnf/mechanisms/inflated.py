@@ -11,8 +11,8 @@ from torch.special import log_ndtr, ndtri
 from pyro_causalnf.mechanisms.base import Mechanism
 from pyro_causalnf.mechanisms.cumulative import Cumulative
 from pyro_causalnf.mechanisms.domain import Domain
-from pyro_causalnf.mechanisms.scalar import MonotoneDistribution
-from pyro_causalnf.noise.normal import normal_quantile
+from pyro_causalnf.mechanisms.scalar import MonotoneDistribution, converted
+from pyro_causalnf.noise.normal import normal_cdf, normal_quantile
 
 __all__ = ["Inflated", "WithAtom"]
 
@@ -40,7 +40,7 @@ class WithAtom(MonotoneDistribution):
 
     def from_noise(self, noise: Tensor) -> Tensor:
         noise = self.cast(noise)
-        low, high = self.noise_interval(self.cast(self.atom))
+        low, high = self.noise_interval(converted(self.like, self.atom))
         side = 1 - 2 * (noise > high).to(noise.dtype)
         limits = torch.finfo(noise.dtype)
         tail = (log_ndtr(side * noise) - self.log_rest).exp().clamp(limits.tiny, 1 - limits.eps)
@@ -66,9 +66,9 @@ class WithAtom(MonotoneDistribution):
 
     def _mixed(self, noise: Tensor, past_atom: Tensor) -> Tensor:
         """Convert the rest's noise to the mixture's."""
-        atom = self.log_atom.exp()
-        below = (log_ndtr(noise) + self.log_rest).exp() + atom * past_atom
-        above = (log_ndtr(-noise) + self.log_rest).exp() + atom * ~past_atom
+        atom, rest = self.log_atom.exp(), self.log_rest.exp()
+        below = normal_cdf(noise) * rest + atom * past_atom
+        above = normal_cdf(-noise) * rest + atom * ~past_atom
         return normal_quantile(below, above)
 
 

@@ -1,20 +1,23 @@
 """Distributions over a fixed list of values."""
 
 import math
+from itertools import accumulate
 
 import torch
 from pyro.distributions import Categorical
 from torch import Tensor
 from torch.distributions import constraints
-from torch.nn.functional import pad
 
 from pyro_causalnf.mechanisms.domain import Domain
 from pyro_causalnf.mechanisms.memo import constant
-from pyro_causalnf.mechanisms.scalar import MonotoneDistribution, ScalarDistribution
+from pyro_causalnf.mechanisms.scalar import MonotoneDistribution, ScalarDistribution, converted
 from pyro_causalnf.noise import from_noise, sample_noise, to_noise
-from pyro_causalnf.noise.normal import normal_quantile
+from pyro_causalnf.noise.normal import inner_rank, normal_cdf, normal_quantile
 
 __all__ = ["Levels", "OrderedLevels", "UnorderedLevels", "over_levels"]
+
+# Beyond any quantile that a float64 probability can name.
+_FAR = 40.0
 
 
 class Levels(ScalarDistribution):
@@ -56,16 +59,26 @@ class OrderedLevels(Levels, MonotoneDistribution):
     """Levels that divide the line of standard normal noise among them, in order."""
 
     def from_noise(self, noise: Tensor) -> Tensor:
-        return self.levels[(self.cast(noise)[..., None] > self._thresholds()).sum(-1)]
+        noise = self.cast(noise)
+        # Masses are compared from the nearer tail, where they have their digits.
+        below, above = (masses[..., 1:-1] for masses in self._masses())
+        tail, is_upper = normal_cdf(-noise.abs())[..., None], (noise > 0)[..., None]
+        return self.levels[((below < tail) & ~is_upper | (above > tail) & is_upper).sum(-1)]
 
     def noise_interval(self, value: Tensor) -> tuple[Tensor, Tensor]:
-        edges = pad(pad(self._thresholds(), (1, 0), value=-40.0), (0, 1), value=40.0)
-        codes = self.codes(value)
-        return _pick(edges, codes), _pick(edges, codes + 1)
+        codes, (below, above) = self.codes(value), self._masses()
+        low, high = (normal_quantile(_pick(below, edge), _pick(above, edge)) for edge in (codes, codes + 1))
+        return low.masked_fill(codes == 0, -_FAR), high.masked_fill(codes == len(self.levels) - 1, _FAR)
 
-    def _thresholds(self) -> Tensor:
-        probs = self.probs
-        return normal_quantile(probs[..., :-1].cumsum(-1), probs[..., 1:].flip(-1).cumsum(-1).flip(-1))
+    def noise_at(self, value: Tensor, rank: Tensor) -> Tensor:
+        codes, rank = self.codes(value), inner_rank(converted(self.like, rank))
+        return normal_quantile(*(_pick(side, codes).lerp(_pick(side, codes + 1), rank) for side in self._masses()))
+
+    def _masses(self) -> tuple[Tensor, Tensor]:
+        """Return the masses below and above each edge of a level, the outer edges too."""
+        probs = self.probs.movedim(-1, 0).unbind()
+        below, above = (list(accumulate(side, initial=torch.zeros_like(probs[0]))) for side in (probs, probs[::-1]))
+        return torch.stack(below).movedim(0, -1), torch.stack(above[::-1]).movedim(0, -1)
 
 
 class UnorderedLevels(Levels):

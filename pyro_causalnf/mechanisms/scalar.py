@@ -13,7 +13,7 @@ from torch.special import log_ndtr, ndtri
 
 from pyro_causalnf.mechanisms.domain import Domain
 from pyro_causalnf.noise import StructuralDistribution
-from pyro_causalnf.noise.normal import in_lower_half, normal_between
+from pyro_causalnf.noise.normal import in_lower_half, normal_between, normal_cdf
 
 __all__ = ["MonotoneDistribution", "ScalarDistribution", "converted", "normal_log_density", "normal_log_mass"]
 
@@ -61,7 +61,7 @@ class MonotoneDistribution(ScalarDistribution):
         return normal_between(*self.noise_interval(value), rank)
 
     def cdf(self, value: Tensor) -> Tensor:
-        return log_ndtr(self.noise_interval(value)[1]).exp()
+        return normal_cdf(self.noise_interval(value)[1])
 
     def icdf(self, value: Tensor) -> Tensor:
         return self.from_noise(ndtri(self.cast(value)))

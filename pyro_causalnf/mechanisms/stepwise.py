@@ -6,7 +6,6 @@ from typing import cast
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import pad
 
 from pyro_causalnf.mechanisms.base import Mechanism
 from pyro_causalnf.mechanisms.cumulative import Cumulative
@@ -36,9 +35,13 @@ class Stepwise(Mechanism):
         batch_shape = torch.Size(np.broadcast_shapes(*(np.shape(values[parent]) for parent in self.parents)))
         if not self.steps:
             return over_levels(self.certain, self.domain, batch_shape)
-        go_on, stop = torch.stack([step(values).logits.expand(*batch_shape, 2) for step in self.steps], -1).unbind(-2)
-        by_rank = pad(go_on.cumsum(-1), (1, 0)) + pad(stop, (0, 1))
-        return over_levels(by_rank.index_select(-1, self.ranks), self.domain, batch_shape)
+        reached, by_rank = self.certain[0], []
+        for step in self.steps:
+            go_on, stop = step(values).logits.expand(*batch_shape, 2).unbind(-1)
+            by_rank.append(reached + stop)
+            reached = reached + go_on
+        logits = torch.stack([*by_rank, reached]).index_select(0, self.ranks)
+        return over_levels(logits.movedim(0, -1), self.domain, batch_shape)
 
     def describe(self) -> str:
         forms = dict.fromkeys(step.location.describe() for step in self.steps)

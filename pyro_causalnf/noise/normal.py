@@ -2,9 +2,14 @@
 
 import torch
 from torch import Tensor
-from torch.special import log_ndtr, ndtri
+from torch.special import erfc, ndtri
 
-__all__ = ["in_lower_half", "normal_between", "normal_quantile"]
+__all__ = ["in_lower_half", "inner_rank", "normal_between", "normal_cdf", "normal_quantile"]
+
+
+def normal_cdf(point: Tensor) -> Tensor:
+    """Return the mass below a point. Unlike torch's `ndtr`, this keeps its digits in the lower tail."""
+    return erfc(point * -(0.5**0.5)) / 2
 
 
 def normal_quantile(below: Tensor, above: Tensor) -> Tensor:
@@ -16,11 +21,16 @@ def normal_quantile(below: Tensor, above: Tensor) -> Tensor:
 def normal_between(low: Tensor, high: Tensor, rank: Tensor) -> Tensor:
     """Return the quantile `rank` of a standard normal that is known to lie between `low` and `high`."""
     side, low, high = in_lower_half(low, high)
-    rank = torch.where(side > 0, rank, 1 - rank).clamp(1e-9, 1 - 1e-9)
-    noise = ndtri(torch.lerp(log_ndtr(low).exp(), log_ndtr(high).exp(), rank))
+    rank = inner_rank(torch.where(side > 0, rank, 1 - rank))
+    noise = ndtri(torch.lerp(normal_cdf(low), normal_cdf(high), rank))
     # Where the mass underflows, nearly all of it lies at the inner end.
     inner_end = high - (high - low).clamp(max=1) * 1e-3
     return side * torch.where((noise > low) & (noise < high), noise, inner_end)
+
+
+def inner_rank(rank: Tensor) -> Tensor:
+    """Keep a rank off the ends of its interval, where rounding could carry it into the next."""
+    return rank.clamp(1e-9, 1 - 1e-9)
 
 
 def in_lower_half(low: Tensor, high: Tensor) -> tuple[Tensor, Tensor, Tensor]:
