@@ -74,7 +74,7 @@ def fit(
         dequantize: Add uniform noise to discrete columns and fit them as continuous, as the paper does.
         seed: The same seed gives the same model. With None, one is drawn from torch's global generator.
         progress: Show progress bars.
-        device: Where to fit the model and run its queries.
+        device: Where to run the model's queries, and to fit its weights to more than 100,000 rows.
         checkpoint: A folder for finished steps. The same call resumes from it after an interruption.
         distributed: Fit together with the other processes of the `torch.distributed` group. Each passes its own
             rows, or all pass the same Parquet path.
@@ -87,6 +87,8 @@ def fit(
     0  1.0  3.0
     """
     cluster = Cluster(distributed)
+    # A device that is not there should fail now, not after the search.
+    torch.empty(0, device=device)
     job = TableFit(
         graph=as_graph(graph).relabel(str),
         kinds=named({} if kinds is None else kinds, "kinds"),
@@ -98,7 +100,8 @@ def fit(
         device=torch.device(device),
         checkpoint=Checkpoint(checkpoint),
     )
-    return FlowSCM(*(job.on_stream(data, cluster) if is_stream(data) or distributed else job.on_table(data)))
+    parts = job.on_stream(data, cluster) if is_stream(data) or distributed else job.on_table(data)
+    return FlowSCM(*parts).to(device)
 
 
 def load(path: str | os.PathLike[str], *, device: torch.device | str = "cpu") -> FlowSCM:

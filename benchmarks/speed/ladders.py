@@ -12,37 +12,50 @@ from benchmarks.speed import interfaces
 from benchmarks.speed.clock import best_seconds, peak_gigabytes, timed
 from benchmarks.speed.workloads import DO, workload
 from benchmarks.study import threads
+from benchmarks.task import Task
 
-__all__ = ["features", "fit_and_query", "imports", "threading"]
+__all__ = ["cuda", "features", "fit_and_query", "imports", "threading"]
 
 _IMPORT_TIMER = "import time; start = time.process_time(); import {}; print(time.process_time() - start)"
 
 
-def fit_and_query(nodes: int, rows: int, chain: bool = False, thread_count: int = 1) -> dict[str, float]:
-    """CPU seconds of one fit and of each query on all its rows, the fit's wall time, and the peak memory."""
-    task = workload(nodes, rows, chain)
+def fit_and_query(nodes: int, rows: int, thread_count: int = 1, **options: bool) -> dict[str, float]:
+    """Wall seconds of one fit and of each query on all its rows, and the peak memory."""
+    task = workload(nodes, rows, **options)
     record = {"nodes": nodes, "edges": task.graph.number_of_edges(), "rows": rows}
     with threads(thread_count):
-        with timed(record, "fit"), timed(record, "fit_wall", time.perf_counter):
+        with timed(record, "fit", time.perf_counter):
             scm = fit(task)
         for name, query in interfaces.table(scm, task.train, DO).items():
-            with timed(record, name):
+            with timed(record, name, time.perf_counter):
                 query()
     return record | {"peak_gb": peak_gigabytes()}
 
 
+def _wall_seconds(task: Task, label: object, device: str = "cpu") -> dict[str, float]:
+    record: dict[str, float] = {}
+    with timed(record, f"fit/{label}", time.perf_counter):
+        scm = cnf.fit(task.train, task.graph, progress=False, device=device)
+    for name, query in interfaces.table(scm, task.train, DO).items():
+        record[f"{name}/{label}"] = best_seconds(query, time.perf_counter)
+    return record
+
+
 def threading(nodes: int, rows: int) -> dict[str, float]:
     """Wall seconds on one thread and on two."""
-    task = workload(nodes, rows)
-    record: dict[str, float] = {}
+    task, record = workload(nodes, rows), {}
     # Two threads go first, and so bear any cost of warming up.
     for count in (2, 1):
         with threads(count):
-            with timed(record, f"fit/{count}", time.perf_counter):
-                scm = fit(task)
-            for name, query in interfaces.table(scm, task.train, DO).items():
-                record[f"{name}/{count}"] = best_seconds(query, time.perf_counter)
+            record |= _wall_seconds(task, count)
     return record
+
+
+def cuda(nodes: int, rows: int) -> dict[str, float]:
+    """Wall seconds with a GPU and without, on four threads. Tables end on the host, so the GPU's work is all counted."""
+    task = workload(nodes, rows)
+    with threads(4):
+        return _wall_seconds(task, "cuda", "cuda") | _wall_seconds(task, "cpu")
 
 
 def features(nodes: int, rows: int) -> dict[str, float]:

@@ -3,12 +3,26 @@
 from collections.abc import Callable
 from functools import partial
 
+import torch
+
 from benchmarks.speed import ladders, versus
 from pyro_causalnf.paper_scms import PAPER_SCMS
 
 __all__ = ["PARTS", "Measure", "measurements"]
 
-PARTS = ["queries", "paper", "svi", "imports", "features", "threads", "rows", "depth", "nodes"]
+PARTS = [
+    "queries",
+    "paper",
+    "svi",
+    "imports",
+    "features",
+    "threads",
+    "rows",
+    "depth",
+    "additive-nodes",
+    "nodes",
+    "cuda",
+]
 
 Measure = Callable[[], dict[str, float]]
 
@@ -37,8 +51,15 @@ def measurements(quick: bool = False) -> dict[tuple[str, str], Measure]:
         "threads": {n: partial(ladders.threading, n, rows(100_000)) for n in sizes(10, least=3)},
         "rows": {n: partial(ladders.fit_and_query, 10, n) for n in sizes(*(10**k for k in range(3, 8)), least=300)},
         "depth": {n: partial(ladders.fit_and_query, n, 200, chain=True) for n in sizes(1_000, least=5)},
-        "nodes": {
-            n: partial(ladders.fit_and_query, n, rows(20_000), thread_count=2) for n in sizes(10, 100, 1_000, least=3)
+        **{
+            part: {
+                n: partial(ladders.fit_and_query, n, rows(20_000), thread_count=2, additive=part != "nodes")
+                for n in sizes(10, 100, 1_000, least=3)
+            }
+            for part in ["additive-nodes", "nodes"]
+        },
+        "cuda": {
+            n: partial(ladders.cuda, 10, n) for n in sizes(10**4, 10**6, 10**7, least=300) if torch.cuda.is_available()
         },
     }
     return {(part, str(size)): measure for part in PARTS for size, measure in parts[part].items()}

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 
 import pandas as pd
 
-__all__ = ["QUERIES", "RUNG", "case_name", "contest", "ladder", "query_times"]
+__all__ = ["OURS", "PEERS", "QUERIES", "RUNG", "case_name", "contest", "ladder", "query_times"]
 
 QUERIES = ["sample", "intervene", "counterfactual", "log_prob", "abduct"]
-RUNG = ["nodes", "edges", "rows", "fit", "fit_wall", *QUERIES, "peak_gb"]
-_CONTENDERS = ["table", "handlers", "predictive", "transform", "causalflows-maf", "causalflows-nsf", "dowhy"]
+RUNG = ["nodes", "edges", "rows", "fit", *QUERIES, "peak_gb"]
+OURS = ["table", "additive", "handlers", "predictive", "transform"]
+PEERS = ["causalflows-maf", "causalflows-nsf", "dowhy"]
 
 
 def case_name(nodes: int, rows: int, query: str) -> str:
@@ -33,5 +34,5 @@ def contest(table: pd.DataFrame, part: str, labels: Sequence[str], contenders: S
 
 def query_times(table: pd.DataFrame) -> pd.DataFrame:
     """Give seconds, indexed by nodes, rows and query."""
-    times = contest(table, "queries", ["rows", "query"], _CONTENDERS).rename(columns={"size": "nodes"})
+    times = contest(table, "queries", ["rows", "query"], OURS + PEERS).rename(columns={"size": "nodes"})
     return times.astype({"nodes": int, "rows": int}).set_index(["nodes", "rows", "query"]).sort_index()

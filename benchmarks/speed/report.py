@@ -2,22 +2,19 @@
 
 import pandas as pd
 
-from benchmarks.speed.records import RUNG, case_name, contest, ladder, query_times
+from benchmarks.speed.records import OURS, PEERS, RUNG, case_name, contest, ladder, query_times
 from benchmarks.speed.targets import targets
 from benchmarks.study import markdown, target_table
 
 __all__ = ["sections"]
-
-_OURS = ["table", "handlers", "predictive", "transform"]
-_PEERS = ["causalflows-maf", "causalflows-nsf", "dowhy"]
 
 
 def _peer_wins(cases: dict[str, pd.Series]) -> pd.DataFrame:
     """List the interfaces that the fastest peer beats, from each case's seconds by contender."""
     rows = []
     for case, seconds in cases.items():
-        peers = seconds.reindex(_PEERS).dropna()
-        lags = seconds.reindex(_OURS) / peers.min()
+        peers = seconds.reindex(PEERS).dropna()
+        lags = seconds.reindex(OURS) / peers.min()
         if (lags > 1).any():
             beaten = ", ".join(f"{interface} {lag:.2f}" for interface, lag in lags[lags > 1].items())
             rows.append({"Case": case, "Fastest peer": peers.idxmin(), "Our time over its": beaten})
@@ -38,8 +35,9 @@ def sections(table: pd.DataFrame) -> dict[str, str]:
         "queries": (1000 * queries).reset_index(),
         "paper": (1000 * paper).reset_index(),
         "svi": svi.mul([1000, 1000, 1000, 1, 1]).reset_index(names="nodes"),
-        **{part: ladder(table, part, RUNG) for part in ["rows", "nodes", "depth"]},
+        **{part: ladder(table, part, RUNG) for part in ["rows", "nodes", "additive-nodes", "depth"]},
         "threads": contest(table, "threads", ["work"], ["1", "2"]).drop(columns="size"),
+        "cuda": contest(table, "cuda", ["work"], ["cpu", "cuda"]).rename(columns={"size": "rows"}),
         "features": ladder(table, "features"),
         "imports": ladder(table, "imports"),
     }

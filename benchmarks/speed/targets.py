@@ -40,8 +40,13 @@ def _worst(ratios: pd.Series, highest: bool = False) -> str:
 def _queries(times: pd.DataFrame) -> Iterator[Target]:
     for text, cases, peer, factor in _SPEEDUPS:
         chosen = times.query(cases)
-        ratios = chosen[peer] / chosen["table"]
-        yield Target(f"{text}: speed as a multiple of {peer}", ratios.min(), at_least=factor, basis=_worst(ratios))
+        for ours, noise in [("table", "mixed"), ("additive", "additive")]:
+            # DoWhy's time depends on the table, and it was fitted to the mixed one.
+            if ours == "table" or peer != "dowhy":
+                ratios = chosen[peer] / chosen[ours]
+                yield Target(
+                    f"{text}, {noise} noise: times {peer}", ratios.min(), at_least=factor, basis=_worst(ratios)
+                )
     large = times.query("rows == 100000")
     ratios = large["handlers"] / large["table"]
     text = "Handlers' time over the table methods', 100,000 rows"
@@ -50,11 +55,11 @@ def _queries(times: pd.DataFrame) -> Iterator[Target]:
 
 def _other_peers(table: pd.DataFrame) -> Iterator[Target]:
     paper = contest(table, "paper", ["scm"], ["table", "dowhy"])
-    text = "Counterfactuals on the paper's SCMs: speed as a multiple of dowhy"
+    text = "Counterfactuals on the paper's SCMs: times dowhy"
     yield Target(text, geometric_mean(paper["dowhy"] / paper["table"]), at_least=2, basis=f"mean of {len(paper)} SCMs")
     svi = ladder(table, "svi", ["flow", "peer_svi", "peer_plain"])
     for step, how in [("peer_svi", "under SVI"), ("peer_plain", "in plain torch")]:
-        text = f"One SVI step on `CausalFlow`: speed as a multiple of causalflows-maf {how}"
+        text = f"One SVI step on `CausalFlow`: times causalflows-maf {how}"
         yield Target(text, (svi[step] / svi["flow"]).min(), at_least=1, basis=f"worst of {len(svi)} graphs")
 
 
@@ -73,9 +78,9 @@ def _scaling(table: pd.DataFrame) -> Iterator[Target]:
     yield _growth("Linear in rows: growth of the time per row over the last step", rows, "rows")
     yield _growth("Linear in edges: growth of the time per edge over the last step", nodes, "edges")
     yield Target("10 million rows by 10 columns: peak GB", rows["peak_gb"].get("10000000"), at_most=4)
-    yield Target(
-        "1,000 nodes by 20,000 rows: wall seconds to fit", nodes["fit_wall"].get("1000"), 300, basis="2 threads"
-    )
+    for noise, records in [("mixed", nodes), ("additive", ladder(table, "additive-nodes", RUNG))]:
+        text = f"1,000 nodes by 20,000 rows, {noise} noise: seconds to fit"
+        yield Target(text, records["fit"].get("1000"), at_most=300, basis="2 cores")
     yield Target("Nodes in a chain fitted and queried", depth["nodes"].max(), at_least=1000)
     walls = contest(table, "threads", ["work"], ["1", "2"]).set_index("work")
     gains = walls["1"] / walls["2"]

@@ -31,29 +31,29 @@ __all__ = ["paper_counterfactuals", "queries", "svi_step"]
 Interface = Callable[[pd.DataFrame, dict[str, float]], interfaces.Queries]
 
 
-def _contenders(task: Task) -> Iterator[tuple[str, Interface]]:
+def _contenders(nodes: int, rows: int) -> Iterator[tuple[str, Interface, Task]]:
+    task, additive = workload(nodes, rows), workload(nodes, rows, additive=True)
     scm = load_method("default")(task)
-    yield "table", partial(interfaces.table, scm)
-    yield "handlers", partial(interfaces.handlers, scm)
-    yield "predictive", partial(interfaces.predictive, scm)
-    yield "transform", partial(interfaces.transform, OwnFlow(task, CausalFlow(task.graph)))
+    yield "table", partial(interfaces.table, scm), task
+    yield "additive", partial(interfaces.table, load_method("default")(additive)), additive
+    yield "handlers", partial(interfaces.handlers, scm), task
+    yield "predictive", partial(interfaces.predictive, scm), task
+    yield "transform", partial(interfaces.transform, OwnFlow(task, CausalFlow(task.graph))), task
     for name in ["causalflows-maf", "causalflows-nsf"]:
-        yield name, partial(interfaces.causalflows, load_method(name)(task))
-    yield "dowhy", partial(interfaces.dowhy, load_method("dowhy")(task))
+        yield name, partial(interfaces.causalflows, load_method(name)(task)), task
+    yield "dowhy", partial(interfaces.dowhy, load_method("dowhy")(task)), task
 
 
 def queries(nodes: int, training_rows: int, query_rows: Sequence[int]) -> dict[str, float]:
     """CPU seconds of every query through every interface, named `rows/query/contender`."""
-    task = workload(nodes, training_rows)
-    tables = [draw(task.truth, rows, np.random.default_rng(1)) for rows in query_rows]
     record = {}
     with threads(1):
-        for contender, interface in _contenders(task):
+        for contender, interface, task in _contenders(nodes, training_rows):
             # Again, since loading a peer may have loaded another thread pool.
             with threads(1), torch.no_grad():
-                for table in tables:
-                    for name, query in interface(table, DO).items():
-                        record[f"{len(table)}/{name}/{contender}"] = best_seconds(query)
+                for rows in query_rows:
+                    for name, query in interface(draw(task.truth, rows, np.random.default_rng(1)), DO).items():
+                        record[f"{rows}/{name}/{contender}"] = best_seconds(query)
     return record
 
 

@@ -22,12 +22,12 @@ def draw(truth: TrueSCM, rows: int, rng: np.random.Generator) -> pd.DataFrame:
     return pd.DataFrame(columns.T, columns=list(truth.graph), copy=False)
 
 
-def workload(nodes: int, rows: int, chain: bool = False) -> Task:
+def workload(nodes: int, rows: int, chain: bool = False, additive: bool = False) -> Task:
     """Each node has one to three earlier nodes as parents, or in a chain the one before it. Networks get one epoch."""
     rng = np.random.default_rng(_SEED)
     parents = {"x0": []}
     for index in range(1, nodes):
         picks = [index - 1] if chain else sorted(rng.permutation(index)[: rng.integers(1, 4)])
         parents[f"x{index}"] = [f"x{pick}" for pick in picks]
-    truth = scm_on_graph(parents, rng)
+    truth = scm_on_graph(parents, rng, additive)
     return Task(truth.graph, draw(truth, rows, rng), truth=truth, validation=truth.draw(100, rng), epochs=1)

@@ -38,12 +38,15 @@ def random_scm(seed: int) -> TrueSCM:
     return scm_on_graph(_random_parents(widest_node(seed), rng), rng)
 
 
-def scm_on_graph(parents_of: Mapping[str, Sequence[str]], rng: np.random.Generator) -> TrueSCM:
-    """Draw equations for nodes given in causal order, and pick up to three nodes with children as targets."""
+def scm_on_graph(parents_of: Mapping[str, Sequence[str]], rng: np.random.Generator, additive: bool = False) -> TrueSCM:
+    """Draw equations for nodes given in causal order, and pick up to three nodes with children as targets.
+
+    With `additive`, the curves are as varied as ever, but all noise is normal, additive and of constant spread.
+    """
     pilot: dict[str, np.ndarray] = {}
     equations = {}
     for node, parents in parents_of.items():
-        equations[node] = _random_equation(parents, pilot, rng)
+        equations[node] = _random_equation(parents, pilot, rng, additive)
         pilot[node] = equations[node].value(pilot, equations[node].draw_noise(_PILOT_ROWS, rng))
     causes = [node for node in equations if any(node in parents for parents in parents_of.values())]
     return TrueSCM(equations, sorted(rng.permutation(causes)[:3].tolist(), key=causes.index))
@@ -61,12 +64,15 @@ def _random_parents(width: int, rng: np.random.Generator) -> dict[str, tuple[str
     return parents | {names[-1]: (names[-2],)}
 
 
-def _random_equation(parents: Sequence[str], pilot: Mapping[str, np.ndarray], rng: np.random.Generator) -> TermEquation:
+def _random_equation(
+    parents: Sequence[str], pilot: Mapping[str, np.ndarray], rng: np.random.Generator, additive: bool
+) -> TermEquation:
     """Draw one node's equation, scaled on `pilot`, a sample of its parents."""
-    form = str(rng.choice(list(_FORMS), p=list(_FORMS.values()))) if parents else "additive"
+    form = str(rng.choice(list(_FORMS), p=list(_FORMS.values()))) if parents and not additive else "additive"
     wrap = {"multiplicative": "exp", "inside": str(rng.choice(["softplus", "sigmoid", "asinh"]))}.get(form, "none")
     # A heavy tail has no mean once exponentiated, and is lost to rounding once squashed.
     family = str(rng.choice([name for name in NOISES if name != "heavy-tailed" or wrap in ("none", "asinh")]))
+    family = "normal" if additive else family
 
     # Under a wrap the parents' pull levels off; otherwise chained exponentials overflow.
     location_terms = [replace(term, capped=wrap != "none") for term in _random_terms(parents, rng)]

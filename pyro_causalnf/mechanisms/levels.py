@@ -63,7 +63,7 @@ class OrderedLevels(Levels, MonotoneDistribution):
         # Masses are compared from the nearer tail, where they have their digits.
         below, above = (masses[..., 1:-1] for masses in self._masses())
         tail, is_upper = normal_cdf(-noise.abs())[..., None], (noise > 0)[..., None]
-        return self.levels[((below < tail) & ~is_upper | (above > tail) & is_upper).sum(-1)]
+        return self.levels.take(((below < tail) & ~is_upper | (above > tail) & is_upper).sum(-1))
 
     def noise_interval(self, value: Tensor) -> tuple[Tensor, Tensor]:
         codes, (below, above) = self.codes(value), self._masses()

@@ -61,10 +61,10 @@ class Deferred(TorchDistribution):
         if batch_shape == self.batch_shape:
             return self
         expanded = Deferred(self.mechanism, self.parents, batch_shape)
-        # Every plate asks for these.
-        vars(expanded).update(
-            {name: known for name, known in vars(self).items() if name in ("has_rsample", "first_row")}
-        )
+        # Every plate asks both for this, and it may have been worked out from the first row.
+        expanded.has_rsample = self.has_rsample
+        if "first_row" in vars(self):
+            expanded.first_row = self.first_row
         return expanded
 
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:

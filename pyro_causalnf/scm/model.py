@@ -66,7 +66,8 @@ class StructuralModel(MechanismGraph):
                 # A hand-written mechanism may hold sample statements of its own, which cannot wait.
                 if ahead.is_counterfactual and not isinstance(mechanism, WrittenMechanism | PyroModule):
                     law = Deferred(mechanism, {parent: values[parent] for parent in mechanism.parents})
-                    law.has_rsample = can_carry(mechanism) or law.has_rsample
+                    if can_carry(mechanism):
+                        law.has_rsample = True
                 else:
                     law = mechanism(values)
                 value = pyro.sample(node, law)

@@ -54,15 +54,14 @@ class TableFit:
         found = survey(stream, self.seed, cluster)
         schema, sample = self._prepare(found.sample, found.backend)
         trainer = self._trainer(schema)
-        mechanisms = cluster.from_first(lambda: {node: m.cpu() for node, m in trainer.fit(sample).items()})
-        mechanisms = {node: mechanism.to(self.device) for node, mechanism in mechanisms.items()}
+        mechanisms = cluster.from_first(lambda: trainer.fit(sample))
 
         def batches() -> Iterator[Dataset]:
             count = 0
             for frame in stream:
                 count += len(frame)
                 study = Study.read(frame, schema.columns, self.weights, self.intervened)
-                yield study.dataset(schema.encode(self._cells(frame), self.device), found.weight_scale)
+                yield study.dataset(schema.encode(self._cells(frame)), found.weight_scale)
             if count != found.own_rows:
                 raise ValueError(
                     f"The stream gave {found.own_rows} rows when first read, and then {count}. "
@@ -91,7 +90,7 @@ class TableFit:
                 )
         schema = Schema.infer(cells, self.kinds, study.intervened, self.dequantize, backend)
         with seeded(self.seed):
-            data = study.dataset(schema.encode(cells, self.device))
+            data = study.dataset(schema.encode(cells))
         _warn_if_thin(self.graph, data)
         return schema, data
 
@@ -112,7 +111,7 @@ class TableFit:
 
     def _trainer(self, schema: Schema) -> Trainer:
         domains = {node: column.domain for node, column in schema.columns.items()}
-        return Trainer(self.graph, domains, self.seed, self.progress, self.checkpoint)
+        return Trainer(self.graph, domains, self.seed, self.progress, self.checkpoint, self.device)
 
     def _parts(self, mechanisms: dict[str, Mechanism], schema: Schema, rows: int) -> Parts:
         return self.graph, mechanisms, schema, Setup.of(self.seed, rows, self.weights, self.intervened)

@@ -15,8 +15,8 @@ R = TypeVar("R")
 _MAX_THREADS = 4
 # Each process holds its own copy of torch.
 _MAX_PROCESSES = 8
-# From here on torch's own threads help, and rows are too many to copy to other processes.
-_MANY_ROWS = 200_000
+# Beyond this torch's own threads help, and rows are too many to copy to other processes.
+_MANY_ROWS = 100_000
 # Processes take a few seconds to start, so they are used only once this much work is seen to be left.
 _SECONDS_TO_WATCH, _SECONDS_LEFT = 2.0, 20.0
 
@@ -26,7 +26,7 @@ def map_on_threads(jobs: Iterable[Callable[[], R]], count: int, rows: int) -> Ge
     threads = torch.get_num_threads()
     workers = max(min(threads, count, _MAX_THREADS), 1)
     try:
-        yield from _map(jobs, workers, threads // workers if rows >= _MANY_ROWS else 1, backend="threading")
+        yield from _map(jobs, workers, threads // workers if rows > _MANY_ROWS else 1, backend="threading")
     finally:
         # The workers' setting also became the default of threads yet to start.
         torch.set_num_threads(threads)
@@ -45,7 +45,7 @@ def map_on_cores(jobs: Iterable[Callable[[], R]], count: int, rows: int) -> Gene
             yield job
             spent = time.monotonic() - start
             is_long = spent > _SECONDS_TO_WATCH and spent * left / (count - left) > _SECONDS_LEFT
-            if is_long and min(workers, left) > 1 and rows < _MANY_ROWS:
+            if is_long and min(workers, left) > 1 and rows <= _MANY_ROWS:
                 return
 
     yield from map_on_threads(while_short(), count, rows)

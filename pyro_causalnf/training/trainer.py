@@ -28,6 +28,7 @@ __all__ = ["Trainer"]
 T = TypeVar("T")
 
 _MAX_EM_ROWS = 100_000
+_CPU = torch.device("cpu")
 
 
 @dataclass
@@ -40,6 +41,7 @@ class Trainer:
         seed: The source of all the fit's randomness.
         progress: Whether to show progress bars.
         checkpoint: Where finished steps are kept.
+        device: Where to pass over many rows. Data and results are on the CPU.
     """
 
     graph: CausalGraph
@@ -47,6 +49,7 @@ class Trainer:
     seed: int = 0
     progress: bool = False
     checkpoint: Checkpoint = field(default_factory=Checkpoint)
+    device: torch.device = _CPU
 
     def __post_init__(self) -> None:
         self._parents = {str(node): [str(parent) for parent in self.graph.parents(node)] for node in self.graph.nodes}
@@ -60,13 +63,13 @@ class Trainer:
         latent = Pattern(self.graph, data).latent
         if latent and len(data) > _MAX_EM_ROWS:
             with seeded(self.seed):
-                sample = data[torch.randperm(len(data))[:_MAX_EM_ROWS].to(data.device)]
+                sample = data[torch.randperm(len(data))[:_MAX_EM_ROWS]]
             return self.refit(self.fit(sample), (data[part] for part in chunks(len(data), _MAX_EM_ROWS)))
         mechanisms = self._choose("Fitting", list(self._parents), data)
         if tied := [node for node, parents in self._parents.items() if latent.keys() & {node, *parents}]:
             # Complete rows may be unlike the rest, so the forms are chosen again once the gaps can be filled.
             mechanisms |= self._settle("Filling gaps", tied, mechanisms, data)
-            with seeded(self.seed, data.device):
+            with seeded(self.seed):
                 completed = complete(StructuralModel(self.graph, mechanisms), data)
             mechanisms |= self._choose("Fitting again", tied, completed)
             mechanisms |= self._settle("Filling gaps again", tied, mechanisms, data)
@@ -82,8 +85,8 @@ class Trainer:
         """
         cluster, model = cluster or Cluster(), StructuralModel(self.graph, mechanisms)
         with TemporaryDirectory(prefix="pyro_causalnf_") as folder:
-            spool = Spool(folder, str(model.device))
-            with seeded(self.seed + cluster.rank, model.device):
+            spool = Spool(folder, str(self.device))
+            with seeded(self.seed + cluster.rank):
                 for batch in self._track("Reading batches", batches):
                     self.checkpoint.depend_on(batch)
                     spool.append(complete(model, batch))
@@ -92,19 +95,18 @@ class Trainer:
             for node in self._track("Fitting all rows", model.nodes):
                 mechanism = cluster.from_first(partial(self.checkpoint.get, ("all rows", node)))
                 if mechanism is None:
-                    mechanism = model.mechanism(node)
+                    mechanism = model.mechanism(node).to(self.device)
                     refit_mechanism(mechanism, partial(spool.rows, node, mechanism.parents), cluster.sum)
                     cluster.from_first(partial(self.checkpoint.put, ("all rows", node), mechanism))
-                refitted[node] = mechanism.to(model.device)
+                refitted[node] = mechanism.cpu()
         return refitted
 
     def _choose(self, stage: str, nodes: Sequence[str], data: Dataset) -> dict[str, Mechanism]:
         def job(node: str) -> Callable[[], Mechanism]:
             parents, seed = self._parents[node], self._node_seeds[node]
             parent_domains = {parent: self.domains[parent] for parent in parents}
-            return partial(
-                fit_mechanism, self.domains[node], parent_domains, starting_rows(data, node, parents, seed), seed
-            )
+            rows = starting_rows(data, node, parents, seed)
+            return partial(fit_mechanism, self.domains[node], parent_domains, rows, seed, self.device)
 
         done = {node: kept for node in nodes if (kept := self.checkpoint.get((stage, node))) is not None}
         pending = [node for node in nodes if node not in done]
@@ -112,17 +114,15 @@ class Trainer:
             for node, mechanism in zip(self._track(stage, pending), fitted, strict=True):
                 self.checkpoint.put((stage, node), mechanism)
                 done[node] = mechanism
-        return {node: done[node].to(data.device) for node in nodes}
+        return {node: done[node] for node in nodes}
 
     def _settle(
         self, stage: str, nodes: Sequence[str], mechanisms: Mapping[str, Mechanism], data: Dataset
     ) -> dict[str, Mechanism]:
-        kept = {
-            node: done.to(data.device) for node in nodes if (done := self.checkpoint.get((stage, node))) is not None
-        }
+        kept = {node: done for node in nodes if (done := self.checkpoint.get((stage, node))) is not None}
         if len(kept) == len(nodes):
             return kept
-        with seeded(self.seed, data.device):
+        with seeded(self.seed):
             expectation_maximisation(StructuralModel(self.graph, mechanisms), data, nodes, partial(self._track, stage))
         for node in nodes:
             self.checkpoint.put((stage, node), mechanisms[node])

@@ -94,6 +94,7 @@ def test_the_fit_to_many_rows_agrees(curved_model, curved, as_stream):
     table = curved_model.sample(250_000, seed=0)[["a", "b"]].assign(t=lambda rows: rows["b"] + rows["a"].shift(1) > 1)
     data = (lambda: (table[start : start + 50_000] for start in range(0, len(table), 50_000))) if as_stream else table
     found, expected = (cnf.fit(data, [("a", "b"), ("b", "t")], device=d, progress=False) for d in ("cuda", "cpu"))
+    assert found.summary().equals(expected.summary())
     assert (found.log_prob(table) - expected.log_prob(table)).abs().mean() < 1e-3
 
 
@@ -136,7 +137,7 @@ def test_host_syncs_do_not_grow_with_the_graph(mixed, mixed_model):
 
     few = count(1)
     assert few["log_prob"]
-    assert count(3) == few
+    assert list(count(3).items()) == list(few.items())
 
 
 def test_sweeps_over_curved_nodes_never_wait(curved, curved_model):
@@ -177,7 +178,7 @@ def test_estimates_agree_within_their_intervals(mixed, mixed_model, mixed_on_gpu
 
 
 DIAGNOSTICS = {
-    "check": lambda m, rows: m.check(rows),
+    "check": lambda m, rows: m.check(rows).fit,
     "sensitivity": lambda m, rows: m.sensitivity(rows, "y", {"t": True}, {"t": False}),
     "placebo": lambda m, rows: m.placebo(rows, "y", {"t": True}, {"t": False}, repeats=2),
     "arviz": lambda m, rows: m.to_arviz(rows, draws=5),

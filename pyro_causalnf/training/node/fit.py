@@ -28,17 +28,25 @@ _MOST_REMEMBERED_ROWS = 2**24
 
 @torch.inference_mode(False)
 @torch.no_grad()
-def fit_mechanism(domain: Domain, parent_domains: Mapping[str, Domain], rows: Rows, seed: int) -> Mechanism:
-    """Choose a node's form and maximise its log-density. Touches no global random state, and is thread-safe."""
-    generator = torch.Generator().manual_seed(seed)
+def fit_mechanism(
+    domain: Domain, parent_domains: Mapping[str, Domain], rows: Rows, seed: int, device: torch.device | None = None
+) -> Mechanism:
+    """Choose a node's form and maximise its log-density. Touches no global random state, and is thread-safe.
+
+    The form is always chosen on the CPU. The search is thousands of small steps that each wait for the last, so a GPU
+    is no faster at it, and its rounding would lead to another form. Passes over more rows than the search takes run on
+    `device`, by default that of the rows. The result is on the rows' device.
+    """
+    generator, home = torch.Generator().manual_seed(seed), rows.value.device
     if rows.weight is not None:
         rows = rows[rows.weight > 0]
     if len(rows) <= _SEARCH_ROWS:
-        return _fit(domain, parent_domains, rows, generator)
-    sample = torch.randperm(len(rows), generator=generator)[:_SEARCH_ROWS].to(rows.value.device)
-    mechanism = _fit(domain, parent_domains, rows[sample], generator)
+        return _fit(domain, parent_domains, rows.to("cpu"), generator).to(home)
+    sample = torch.randperm(len(rows), generator=generator)[:_SEARCH_ROWS].to(home)
+    mechanism = _fit(domain, parent_domains, rows[sample].to("cpu"), generator).to(device or home)
+    rows = rows.to(device or home)
     refit_mechanism(mechanism, lambda: [rows])
-    return mechanism
+    return mechanism.to(home)
 
 
 @torch.inference_mode(False)

@@ -8,7 +8,7 @@ from pyro_causalnf.training.node.draft import Draft
 from pyro_causalnf.training.node.residuals import Residuals
 from pyro_causalnf.training.regression import Fit, Problem
 
-__all__ = ["leaning", "scaled", "shaped", "unscaled"]
+__all__ = ["leaning", "scaled", "shaped"]
 
 
 def shaped(draft: Draft[Numeric], max_steps: int = 25) -> Draft[Numeric]:
@@ -25,19 +25,14 @@ def scaled(draft: Draft[Numeric]) -> Draft[Numeric]:
         residuals = Residuals(draft)
         fit = _explain(draft, residuals.log_scale, residuals.size())
         if fit is None:
-            return unscaled(draft)
+            if draft.leaf.log_scale.is_constant:
+                return draft
+            return draft.changed("scale", log_scale=Regressor.constant(residuals.log_scale.mean())).or_richer(draft)
         before, draft = draft, draft.or_richer(draft.changed("scale", log_scale=fit.regressor()))
         # A large move changes what the residuals show.
         if draft.score < before.score + 0.05 * draft.rows.total:
             break
     return draft
-
-
-def unscaled(draft: Draft[Numeric]) -> Draft[Numeric]:
-    """Go back to a constant scale, unless the varying one is clearly better."""
-    if draft.leaf.log_scale.is_constant:
-        return draft
-    return draft.changed("scale", log_scale=Regressor.constant(Residuals(draft).log_scale.mean())).or_richer(draft)
 
 
 def leaning(draft: Draft[Numeric]) -> Draft[Numeric]:

@@ -13,7 +13,7 @@ from pyro_causalnf.training.node.derivatives import working_response
 from pyro_causalnf.training.node.design import Design
 from pyro_causalnf.training.node.draft import Draft
 from pyro_causalnf.training.node.location import first_draft, links, optimism
-from pyro_causalnf.training.node.noise import leaning, scaled, shaped, unscaled
+from pyro_causalnf.training.node.noise import leaning, scaled, shaped
 from pyro_causalnf.training.node.residuals import Residuals
 from pyro_causalnf.training.node.rows import Rows, bulk_range
 from pyro_causalnf.training.regression import fit_line
@@ -37,8 +37,6 @@ def fit_numeric(domain: Domain, parents: Mapping[str, Domain], rows: Rows, gener
     has_noise = draft.leaf.log_scale.affine.weight[0] > _LOG_SCALE_OF_ROUNDING
     if has_noise and draft.location_freedom < _MOST_FREEDOM_PER_ROW * rows.total:
         draft = _straightened(_with_noise(draft))
-        # A varying scale may have made up for a warp that was not yet right.
-        draft = draft if draft.leaf.warp is None else unscaled(draft)
         draft = draft if draft.leaf.shape is None else leaning(draft)
 
     mechanism: Mechanism

@@ -64,7 +64,7 @@ def _projection(gram: Tensor, kept: Tensor) -> Tensor:
 def _probes(inputs: Tensor, generator: torch.Generator) -> Tensor:
     """Return points to keep the function at: rows, and rows recombined and stretched as by interventions."""
     rows = torch.cat([inputs[:, spread_rows(inputs.shape[1], _ROWS)], *inputs.aminmax(dim=1, keepdim=True)], 1)
-    order = torch.rand(rows.shape, generator=generator).argsort(1).to(rows.device)
+    order = torch.rand(rows.shape, generator=generator).argsort(1)
     stretch = 1 + torch.rand(rows.shape[1], generator=generator).to(rows) ** 4
     return torch.cat([rows, rows.gather(1, order) * stretch], 1)
 
@@ -85,4 +85,4 @@ def _select(gram: Tensor, targets: Tensor, costs: Tensor, num_forced: int) -> Te
         inverse.addr_(share, inverse[pick].clone(), alpha=-1)
         barred[pick] = torch.inf
         kept.remove(pick)
-    return torch.tensor(sorted(kept), device=gram.device)
+    return torch.tensor(sorted(kept))

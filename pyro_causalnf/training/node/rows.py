@@ -1,6 +1,6 @@
 """The data that one node is fitted on."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -29,8 +29,14 @@ class Rows:
         return len(self.value)
 
     def __getitem__(self, index: Tensor | slice) -> "Rows":
-        parents = {name: column[index] for name, column in self.parents.items()}
-        return Rows(parents, self.value[index], None if self.weight is None else self.weight[index])
+        return self._mapped(lambda column: column[index])
+
+    def to(self, device: torch.device | str) -> "Rows":
+        return self._mapped(lambda column: column.to(device))
+
+    def _mapped(self, change: Callable[[Tensor], Tensor]) -> "Rows":
+        parents = {name: change(column) for name, column in self.parents.items()}
+        return Rows(parents, change(self.value), None if self.weight is None else change(self.weight))
 
     @property
     def counts(self) -> Tensor:

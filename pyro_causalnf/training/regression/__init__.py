@@ -1,4 +1,4 @@
-"""Weighted least squares that chooses its own form. Every function of the parents is found this way."""
+"""Weighted least squares that chooses its own form. Every function of the parents is found this way, on the CPU."""
 
 from pyro_causalnf.training.regression.basis import fit_line
 from pyro_causalnf.training.regression.problem import Fit, Problem, charged_freedom

@@ -75,6 +75,5 @@ class _Basis:
         return tune_ridge(self.problem, self.gram, self.groups(pooled=False), 1 if self.sparse else self.sizes[0])
 
     def fit(self, ridge: Ridge) -> Fit:
-        inputs = self.problem.inputs
-        found = (torch.from_numpy(array).to(inputs.device) for array in (ridge.kept, ridge.weight, ridge.precision))
-        return Fit.of(subsets(self.terms, *found), inputs, ridge.freedom)
+        terms = subsets(self.terms, *map(torch.from_numpy, (ridge.kept, ridge.weight, ridge.precision)))
+        return Fit.of(terms, self.problem.inputs, ridge.freedom)

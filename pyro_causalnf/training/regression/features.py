@@ -27,7 +27,7 @@ class Candidates:
 
 def monomials(problem: Problem, residual: Tensor) -> list[Candidates]:
     """Offer squares, products and cubes. `residual` is what a line leaves."""
-    index = torch.arange(len(problem.inputs), device=problem.inputs.device)
+    index = torch.arange(len(problem.inputs))
     num_values = problem.num_values
     squares, cubes = (index[num_values > degree].expand(degree, -1) for degree in (2, 3))
     if len(index) <= _MAX_INPUTS_FOR_TRIPLES:
@@ -44,7 +44,7 @@ def monomials(problem: Problem, residual: Tensor) -> list[Candidates]:
 def _promising_pairs(problem: Problem, residual: Tensor) -> Tensor:
     """List pairs of inputs; if they are many, those whose product best matches the residual."""
     inputs = problem.inputs
-    pairs = torch.triu_indices(len(inputs), len(inputs), 1, device=inputs.device)
+    pairs = torch.triu_indices(len(inputs), len(inputs), 1)
     if pairs.shape[1] <= _MAX_PRODUCTS:
         return pairs
     centred = inputs - inputs.mean(1, keepdim=True)

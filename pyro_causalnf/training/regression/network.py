@@ -150,16 +150,16 @@ class Network:
 
     def _tune(self, curvature: Tensor) -> None:
         spread = torch.cholesky_inverse(cholesky(curvature, self.precision, _JITTER)).diagonal()
-        determined = np.maximum(1 - (self.precision * spread).cpu().numpy(), 0)
+        determined = np.maximum(1 - (self.precision * spread).numpy(), 0)
         self.freedom = float(determined.sum())
         self.linear_freedom = float(determined[-1 - self.num_inputs :].sum())
         # Small moves, because the weights are not yet at their optimum.
-        proposed = self.groups.update(self.weight.cpu().numpy(), determined)[0]
+        proposed = self.groups.update(self.weight.numpy(), determined)[0]
         self._set_precisions(proposed.clip(self.precisions / 4, self.precisions * 4))
 
     def _set_precisions(self, by_group: np.ndarray) -> None:
         self.precisions = by_group
-        self.precision = torch.from_numpy(by_group[self.groups.index]).to(self.weight.device)
+        self.precision = torch.from_numpy(by_group[self.groups.index])
 
 
 def _activate(hidden: Tensor, inputs: Tensor) -> tuple[Tensor, Tensor]:

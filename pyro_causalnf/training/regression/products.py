@@ -42,4 +42,4 @@ class Products:
                 gram[start:stop, :stop].addmm_(features[start:stop] * share, features[:stop].T)
         gram = gram.tril() + gram.tril(-1).T
         self._kept[name] = shares, gram[:-1, :-1]
-        return (gram * scale).cpu().numpy()
+        return (gram * scale).numpy()

@@ -26,5 +26,5 @@ def draw_rows(importance: Tensor, count: float, generator: torch.Generator) -> t
     chance = importance
     for _ in range(4):
         chance = (chance * (count / chance.sum())).clamp_(max=1)
-    rows = (torch.rand(len(chance), generator=generator).to(chance.device) < chance).nonzero()[:, 0]
+    rows = (torch.rand(len(chance), generator=generator) < chance).nonzero()[:, 0]
     return rows, 1 / chance[rows]

@@ -107,7 +107,7 @@ def _gain(problem: Problem, before: Fit, after: Fit, price: float) -> float:
 def _mixture(problem: Problem, fits: list[Fit]) -> Fit:
     """Deal out equal shares, each to the fit that lowers the risk most. Few fits get any, which keeps queries fast."""
     residuals = torch.stack([problem.target - fit.prediction for fit in fits])
-    products = ((residuals * problem.weight) @ residuals.T).cpu().numpy()
+    products = ((residuals * problem.weight) @ residuals.T).numpy()
     variance = min(problem.variance(products[k, k], fit.freedom) for k, fit in enumerate(fits))
     costs = np.array([_PRICE * charged_freedom(fit.freedom, problem.num_rows) for fit in fits])
     counts = best = np.zeros_like(costs)
