@@ -52,7 +52,7 @@ def threading(nodes: int, rows: int) -> dict[str, float]:
 
 
 def cuda(nodes: int, rows: int) -> dict[str, float]:
-    """Wall seconds with a GPU and without, on four threads. Tables end on the host, so the GPU's work is all counted."""
+    """Wall seconds with a GPU and without, on four threads."""
     task = workload(nodes, rows)
     with threads(4):
         return _wall_seconds(task, "cuda", "cuda") | _wall_seconds(task, "cpu")

@@ -8,11 +8,11 @@ from torch import Tensor, nn
 
 from pyro_causalnf.errors import unknown
 from pyro_causalnf.flows.pickling import PicklableModule
+from pyro_causalnf.mechanisms.scalar import normal_log_density
 
 __all__ = ["Base"]
 
 _FAMILIES = ("normal", "laplace", "student")
-_LOG_NORMAL_PEAK = -0.5 * math.log(2 * math.pi)
 
 
 class Base(PicklableModule):
@@ -48,5 +48,4 @@ class Base(PicklableModule):
             return self().log_prob(noise)
         # Half as many passes over the rows as `Normal.log_prob` makes.
         location, log_scale = self.settings.unbind()
-        standard = (noise - location) / log_scale.exp()
-        return torch.addcmul(_LOG_NORMAL_PEAK - log_scale, standard, standard, value=-0.5)
+        return normal_log_density((noise - location) / log_scale.exp(), -log_scale)

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.distributions import Bernoulli, Categorical, Distribution, constraints
 
 from pyro_causalnf.errors import listing, warn
+from pyro_causalnf.mechanisms.domain import nearest_codes
 from pyro_causalnf.mechanisms.scalar import ScalarDistribution
 from pyro_causalnf.noise.wrappers import specimen
 
@@ -135,7 +136,7 @@ def _lasting_support(law: Distribution | None) -> constraints.Constraint:
 def _nearest_level(name: object, value: Tensor, levels: Tensor) -> Tensor:
     """Snap to the sorted levels, since 0.1 in float32 is not the level 0.1."""
     exact = value.double()
-    nearest = levels[torch.bucketize(exact.detach().contiguous(), (levels[1:] + levels[:-1]) / 2)]
+    nearest = levels.take(nearest_codes(exact, levels))
     matches = value == nearest.float() if value.dtype == torch.float32 else exact == nearest
     if not matches.all():
         _require(f"Cannot set {name!r} to", value, matches, f"Valid choices: {listing(map(_plain, levels.tolist()))}.")

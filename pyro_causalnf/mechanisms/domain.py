@@ -9,7 +9,7 @@ from torch import Tensor
 
 from pyro_causalnf.mechanisms.memo import constant
 
-__all__ = ["Domain"]
+__all__ = ["Domain", "nearest_codes"]
 
 
 @dataclass(frozen=True)
@@ -37,5 +37,10 @@ class Domain:
         return self.kind != "continuous" or bool(self.atoms)
 
     def codes(self, value: Tensor) -> Tensor:
-        """Return the position among `levels` of values that are each exactly a level."""
-        return torch.bucketize(value.contiguous(), constant(self.levels, value.dtype, value.device))
+        """Return the position of the nearest of `levels`."""
+        return nearest_codes(value, constant(self.levels, value.dtype, value.device))
+
+
+def nearest_codes(value: Tensor, levels: Tensor) -> Tensor:
+    """Return the position of the nearest of the increasing levels."""
+    return torch.bucketize(value.detach().contiguous(), (levels[1:] + levels[:-1]) / 2)

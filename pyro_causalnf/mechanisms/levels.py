@@ -12,12 +12,9 @@ from pyro_causalnf.mechanisms.domain import Domain
 from pyro_causalnf.mechanisms.memo import constant
 from pyro_causalnf.mechanisms.scalar import MonotoneDistribution, ScalarDistribution, converted
 from pyro_causalnf.noise import from_noise, sample_noise, to_noise
-from pyro_causalnf.noise.normal import inner_rank, normal_cdf, normal_quantile
+from pyro_causalnf.noise.normal import FAR, inner_rank, normal_cdf, normal_quantile
 
 __all__ = ["Levels", "OrderedLevels", "UnorderedLevels", "over_levels"]
-
-# Beyond any quantile that a float64 probability can name.
-_FAR = 40.0
 
 
 class Levels(ScalarDistribution):
@@ -48,7 +45,7 @@ class Levels(ScalarDistribution):
 
     def codes(self, value: Tensor) -> Tensor:
         """Return the position of the nearest level."""
-        return torch.bucketize(self.cast(value).contiguous(), (self.levels[1:] + self.levels[:-1]) / 2)
+        return self.domain.codes(self.cast(value))
 
     def log_prob(self, value: Tensor) -> Tensor:
         impossible = ~self.support.check(self.cast(value))
@@ -68,7 +65,7 @@ class OrderedLevels(Levels, MonotoneDistribution):
     def noise_interval(self, value: Tensor) -> tuple[Tensor, Tensor]:
         codes, (below, above) = self.codes(value), self._masses()
         low, high = (normal_quantile(_pick(below, edge), _pick(above, edge)) for edge in (codes, codes + 1))
-        return low.masked_fill(codes == 0, -_FAR), high.masked_fill(codes == len(self.levels) - 1, _FAR)
+        return low.masked_fill(codes == 0, -FAR), high.masked_fill(codes == len(self.levels) - 1, FAR)
 
     def noise_at(self, value: Tensor, rank: Tensor) -> Tensor:
         codes, rank = self.codes(value), inner_rank(converted(self.like, rank))

@@ -11,17 +11,15 @@ from pyro_causalnf.mechanisms.domain import Domain
 from pyro_causalnf.mechanisms.inputs import Inputs
 from pyro_causalnf.mechanisms.leaf import Leaf
 from pyro_causalnf.mechanisms.regressor import Regressor
-from pyro_causalnf.mechanisms.scalar import MonotoneDistribution, converted, normal_log_mass
+from pyro_causalnf.mechanisms.scalar import MonotoneDistribution, converted, normal_log_density, normal_log_mass
 from pyro_causalnf.mechanisms.spline import Spline
 from pyro_causalnf.mechanisms.stages import Lean, Link, LogTails, Stage, Standardise, back_through, through
+from pyro_causalnf.noise.normal import FAR
 
 __all__ = ["Continuous", "Numeric", "Rounded", "Staged"]
 
 # A node that its parents determine still needs a density. In standard deviations of the node.
 _WIDEST_LOG_SCALE_RANGE = (math.log(1e-7), math.log(1e12))
-_LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2
-# Stands for infinite noise without spoiling gradients.
-_FAR = 40.0
 # Beyond this much noise there are too few rows to learn a shape from.
 _TAILS = LogTails(3.0)
 
@@ -75,7 +73,7 @@ class Continuous(Staged):
 
     def log_prob(self, value: Tensor) -> Tensor:
         noise, log_slope = self.normalise(value)
-        log_density = torch.addcmul(log_slope - _LOG_ROOT_TWO_PI, noise, noise, value=-0.5)
+        log_density = normal_log_density(noise, log_slope)
         lower, upper = self.domain.lower, self.domain.upper
         if math.isinf(lower) and math.isinf(upper):
             return log_density
@@ -110,8 +108,8 @@ class Rounded(Staged):
     def noise_interval(self, value: Tensor) -> tuple[Tensor, Tensor]:
         value = self.cast(value)
         low, high = self.noise(value - 0.5), self.noise(value + 0.5)
-        low = torch.where(value <= self.domain.lower, high.detach().clamp(max=0) - _FAR, low)
-        return low, torch.where(value >= self.domain.upper, low.detach().clamp(min=0) + _FAR, high)
+        low = torch.where(value <= self.domain.lower, high.detach().clamp(max=0) - FAR, low)
+        return low, torch.where(value >= self.domain.upper, low.detach().clamp(min=0) + FAR, high)
 
     def log_prob(self, value: Tensor) -> Tensor:
         value = self.cast(value)

@@ -90,8 +90,11 @@ def converted(like: Tensor, value: Tensor | float) -> Tensor:
     return torch.as_tensor(value, dtype=like.dtype, device=like.device)
 
 
-def normal_log_density(noise: Tensor) -> Tensor:
-    return noise.square().mul_(-0.5).sub_(math.log(2 * math.pi) / 2)
+def normal_log_density(noise: Tensor, log_slope: Tensor | None = None) -> Tensor:
+    """Return the log-density of standard normal noise, or of a value in which the noise has this log-slope."""
+    log_peak = -math.log(2 * math.pi) / 2
+    start = noise.new_full((), log_peak) if log_slope is None else log_slope + log_peak
+    return torch.addcmul(start, noise, noise, value=-0.5)
 
 
 def normal_log_mass(low: Tensor, high: Tensor) -> Tensor:

@@ -12,14 +12,11 @@ from torch import Tensor
 from torch.distributions import Bernoulli, Categorical, Poisson
 from torch.distributions.utils import probs_to_logits
 
-from pyro_causalnf.noise.normal import normal_between, normal_quantile
+from pyro_causalnf.noise.normal import FAR, normal_between, normal_quantile
 from pyro_causalnf.noise.protocol import from_noise, sample_noise, to_noise
 from pyro_causalnf.noise.special import on_cpu
 
 __all__: list[str] = []
-
-# Beyond any quantile that a float64 probability can name.
-_FAR = 40.0
 
 
 @sample_noise.register(Bernoulli)
@@ -49,7 +46,7 @@ def _(distribution: Bernoulli, noise: Tensor) -> Tensor:
 @to_noise.register
 def _(distribution: Bernoulli, value: Tensor) -> Tensor:
     threshold = _threshold(distribution)
-    return _draw_between(torch.where(value > 0, threshold, -_FAR), torch.where(value > 0, _FAR, threshold))
+    return _draw_between(torch.where(value > 0, threshold, -FAR), torch.where(value > 0, FAR, threshold))
 
 
 def _top_of(count: Tensor, rate: Tensor) -> Tensor:
@@ -61,7 +58,7 @@ def _top_of(count: Tensor, rate: Tensor) -> Tensor:
 def _(distribution: Poisson, noise: Tensor) -> Tensor:
     rate = distribution.rate.detach().double()
     # Bernstein's inequality brackets the count; bisection then finds it.
-    reach = noise.detach().abs().clamp(max=_FAR) + 2
+    reach = noise.detach().abs().clamp(max=FAR) + 2
     low = (rate - reach * rate.sqrt() - 1).floor().clamp(min=0)
     high = (rate + reach * rate.sqrt() + reach**2 / 3).ceil()
     widest = (high - low).nan_to_num(0, 0).max() if high.numel() else 0
@@ -74,7 +71,7 @@ def _(distribution: Poisson, noise: Tensor) -> Tensor:
 
 @to_noise.register
 def _(distribution: Poisson, value: Tensor) -> Tensor:
-    low = torch.where(value > 0, _top_of((value.double() - 1).clamp(min=0), distribution.rate), -_FAR)
+    low = torch.where(value > 0, _top_of((value.double() - 1).clamp(min=0), distribution.rate), -FAR)
     return _draw_between(low, _top_of(value, distribution.rate))
 
 

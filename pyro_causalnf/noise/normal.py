@@ -4,7 +4,10 @@ import torch
 from torch import Tensor
 from torch.special import erfc, ndtri
 
-__all__ = ["in_lower_half", "inner_rank", "normal_between", "normal_cdf", "normal_quantile"]
+__all__ = ["FAR", "in_lower_half", "inner_rank", "normal_between", "normal_cdf", "normal_quantile"]
+
+FAR = 40.0
+"""Stands for infinite noise: no float64 probability names so far a quantile, and gradients stay finite."""
 
 
 def normal_cdf(point: Tensor) -> Tensor:

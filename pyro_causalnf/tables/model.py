@@ -92,7 +92,9 @@ class TableModel(StructuralModel):
 
     def chunks(self, count: int) -> Iterator[slice]:
         """Split rows into slices that are small enough to sweep in bounded memory."""
-        size = min(_CHUNK_ROWS, _CHUNK_CELLS // len(self.nodes))
+        # A node with levels holds several numbers per level while it is evaluated.
+        most_levels = max(len(column.domain.levels) for column in self.schema.columns.values())
+        size = min(_CHUNK_ROWS, _CHUNK_CELLS // (len(self.nodes) + 4 * most_levels))
         return chunks(count, size if count <= size or self.device.type == "cpu" else size * _GPU_FACTOR)
 
     def summary(self) -> pd.DataFrame:

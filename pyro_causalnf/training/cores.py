@@ -17,8 +17,10 @@ _MAX_THREADS = 4
 _MAX_PROCESSES = 8
 # Beyond this torch's own threads help, and rows are too many to copy to other processes.
 _MANY_ROWS = 100_000
-# Processes take a few seconds to start, so they are used only once this much work is seen to be left.
-_SECONDS_TO_WATCH, _SECONDS_LEFT = 2.0, 20.0
+_SECONDS_TO_WATCH = 2.0
+_SECONDS_TO_START_PROCESSES = 5.0
+# Python's lock holds threads to about this many times the speed of one.
+_GAIN_OF_THREADS = 1.5
 
 
 def map_on_threads(jobs: Iterable[Callable[[], R]], count: int, rows: int) -> Generator[R, None, None]:
@@ -33,7 +35,7 @@ def map_on_threads(jobs: Iterable[Callable[[], R]], count: int, rows: int) -> Ge
 
 
 def map_on_cores(jobs: Iterable[Callable[[], R]], count: int, rows: int) -> Generator[R, None, None]:
-    """The same for jobs that can be pickled, which move to processes if they turn out to be long."""
+    """The same for jobs that can be pickled, which move to processes once that is seen to pay."""
     jobs, start = iter(jobs), time.monotonic()
     workers = min(torch.get_num_threads(), joblib.cpu_count(), _MAX_PROCESSES)
     left = count
@@ -44,8 +46,8 @@ def map_on_cores(jobs: Iterable[Callable[[], R]], count: int, rows: int) -> Gene
             left -= 1
             yield job
             spent = time.monotonic() - start
-            is_long = spent > _SECONDS_TO_WATCH and spent * left / (count - left) > _SECONDS_LEFT
-            if is_long and min(workers, left) > 1 and rows <= _MANY_ROWS:
+            saving = spent * left / (count - left) * (1 - _GAIN_OF_THREADS / max(min(workers, left), 1))
+            if spent > _SECONDS_TO_WATCH and saving > _SECONDS_TO_START_PROCESSES and rows <= _MANY_ROWS:
                 return
 
     yield from map_on_threads(while_short(), count, rows)

@@ -16,7 +16,7 @@ needs_two_cores = pytest.mark.skipif(joblib.cpu_count() < 2, reason="there is on
 def impatient(monkeypatch):
     """Two threads, and every job after the first counts as long."""
     monkeypatch.setattr(cores, "_SECONDS_TO_WATCH", -1)
-    monkeypatch.setattr(cores, "_SECONDS_LEFT", -1)
+    monkeypatch.setattr(cores, "_SECONDS_TO_START_PROCESSES", 0)
     torch.set_num_threads(2)
     yield
     assert torch.get_num_threads() == 2
