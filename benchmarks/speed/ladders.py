@@ -32,13 +32,16 @@ def fit_and_query(nodes: int, rows: int, thread_count: int = 1, **options: bool)
     return record | {"peak_gb": peak_gigabytes()}
 
 
-def _wall_seconds(task: Task, label: object, device: str = "cpu") -> dict[str, float]:
+def _wall_seconds(task: Task, label: object, device: str = "cpu", on_tensors: bool = False) -> dict[str, float]:
     record: dict[str, float] = {}
     with timed(record, f"fit/{label}", time.perf_counter):
         scm = cnf.fit(task.train, task.graph, progress=False, device=device)
-    for name, query in interfaces.table(scm, task.train, DO).items():
-        record[f"{name}/{label}"] = best_seconds(query, time.perf_counter)
-    return record
+    queries = interfaces.table(scm, task.train, DO)
+    if on_tensors:
+        values = scm.encode(task.train)
+        # Reading a number waits for the GPU.
+        queries["counterfactual on tensors"] = lambda: float(scm.propagate(values, DO)[scm.nodes[-1]][0])
+    return record | {f"{name}/{label}": best_seconds(query, time.perf_counter) for name, query in queries.items()}
 
 
 def threading(nodes: int, rows: int) -> dict[str, float]:
@@ -55,7 +58,7 @@ def cuda(nodes: int, rows: int) -> dict[str, float]:
     """Wall seconds with a GPU and without, on four threads."""
     task = workload(nodes, rows)
     with threads(4):
-        return _wall_seconds(task, "cuda", "cuda") | _wall_seconds(task, "cpu")
+        return _wall_seconds(task, "cuda", "cuda", on_tensors=True) | _wall_seconds(task, "cpu", on_tensors=True)
 
 
 def features(nodes: int, rows: int) -> dict[str, float]:

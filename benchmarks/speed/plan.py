@@ -48,7 +48,7 @@ def measurements(quick: bool = False) -> dict[tuple[str, str], Measure]:
         "svi": {n: partial(versus.svi_step, n) for n in sizes(3, 10, 50, least=3)},
         "imports": {"all": partial(ladders.imports, ["pyro_causalnf", "pyro", "causalflows.flows", "dowhy.gcm"])},
         "features": {n: partial(ladders.features, 5, n) for n in sizes(1_000, 10_000, 100_000, least=300)},
-        "threads": {n: partial(ladders.threading, n, rows(100_000)) for n in sizes(10, least=3)},
+        "threads": {n: partial(ladders.threading, 10, n) for n in sizes(1_000, 10_000, 100_000, least=300)},
         "rows": {n: partial(ladders.fit_and_query, 10, n) for n in sizes(*(10**k for k in range(3, 8)), least=300)},
         "depth": {n: partial(ladders.fit_and_query, n, 200, chain=True) for n in sizes(1_000, least=5)},
         **{
@@ -59,7 +59,7 @@ def measurements(quick: bool = False) -> dict[tuple[str, str], Measure]:
             for part in ["additive-nodes", "nodes"]
         },
         "cuda": {
-            n: partial(ladders.cuda, 10, n) for n in sizes(10**4, 10**6, 10**7, least=300) if torch.cuda.is_available()
+            n: partial(ladders.cuda, 10, n) for n in sizes(10**4, 5 * 10**6, least=300) if torch.cuda.is_available()
         },
     }
     return {(part, str(size)): measure for part in PARTS for size, measure in parts[part].items()}

@@ -36,7 +36,7 @@ def sections(table: pd.DataFrame) -> dict[str, str]:
         "paper": (1000 * paper).reset_index(),
         "svi": svi.mul([1000, 1000, 1000, 1, 1]).reset_index(names="nodes"),
         **{part: ladder(table, part, RUNG) for part in ["rows", "nodes", "additive-nodes", "depth"]},
-        "threads": contest(table, "threads", ["work"], ["1", "2"]).drop(columns="size"),
+        "threads": contest(table, "threads", ["work"], ["1", "2"]).rename(columns={"size": "rows"}),
         "cuda": contest(table, "cuda", ["work"], ["cpu", "cuda"]).rename(columns={"size": "rows"}),
         "features": ladder(table, "features"),
         "imports": ladder(table, "imports"),

@@ -82,10 +82,10 @@ def _scaling(table: pd.DataFrame) -> Iterator[Target]:
         text = f"1,000 nodes by 20,000 rows, {noise} noise: seconds to fit"
         yield Target(text, records["fit"].get("1000"), at_most=300, basis="2 cores")
     yield Target("Nodes in a chain fitted and queried", depth["nodes"].max(), at_least=1000)
-    walls = contest(table, "threads", ["work"], ["1", "2"]).set_index("work")
+    walls = contest(table, "threads", ["work"], ["1", "2"]).query("size == '100000'").set_index("work")
     gains = walls["1"] / walls["2"]
     basis = ", ".join(f"{work} {gain:.2f}" for work, gain in gains.items())
-    yield Target("Speed on two threads as a multiple of one", gains.min(), at_least=1, basis=basis)
+    yield Target("Speed on two threads as a multiple of one, 100,000 rows", gains.min(), at_least=1, basis=basis)
 
 
 def targets(table: pd.DataFrame) -> list[Target]:
