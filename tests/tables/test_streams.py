@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 
 import pyro_causalnf as cnf
 from pyro_causalnf.training import trainer
@@ -20,7 +21,8 @@ import pyro_causalnf as cnf
 folder, rank = sys.argv[1], int(sys.argv[2])
 cnf.tables.streams.SAMPLE_ROWS = 500
 torch.distributed.init_process_group("gloo", init_method=f"file://{folder}/meeting", rank=rank, world_size=2)
-model = cnf.fit(f"{folder}/rows.parquet", [("a", "b"), ("b", "c")], distributed=True, checkpoint=f"{folder}/steps")
+options = {"distributed": True, "device": sys.argv[3], "checkpoint": f"{folder}/steps"}
+model = cnf.fit(f"{folder}/rows.parquet", [("a", "b"), ("b", "c")], **options)
 model.save(f"{folder}/{rank}.cnf")
 torch.distributed.destroy_process_group()
 """
@@ -105,10 +107,11 @@ def test_a_checkpoint_of_other_data_is_not_used(chain, tmp_path):
     assert gap(model, cnf.fit(chain[:200] + 100 * np.eye(200, 4), GRAPH, progress=False), chain) == 0
 
 
-def test_two_processes_agree_with_one(chain, parquet, tmp_path):
+@pytest.mark.parametrize("device", ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])
+def test_two_processes_agree_with_one(chain, parquet, tmp_path, device):
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     environment = os.environ | {"GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"}
-    commands = ([sys.executable, "-c", WORKER, str(tmp_path), str(rank)] for rank in range(2))
+    commands = ([sys.executable, "-c", WORKER, str(tmp_path), str(rank), device] for rank in range(2))
     workers = [subprocess.Popen(command, env=environment, cwd=Path(cnf.__file__).parents[1]) for command in commands]
     try:
         assert [worker.wait(timeout=300) for worker in workers] == [0, 0]
