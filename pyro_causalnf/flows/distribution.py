@@ -32,7 +32,9 @@ class FlowDistribution(TransformedDistribution):
 
     def expand(self, batch_shape: Sequence[int], _instance: None = None) -> "FlowDistribution":
         shape = self._transform.inverse_shape((*batch_shape, *self.event_shape))
-        return FlowDistribution(self._base, self._transform, shape[:-1])
+        expanded = FlowDistribution(self._base, self._transform, shape[:-1])
+        expanded.has_rsample = self.has_rsample
+        return expanded
 
     def log_prob(self, value: Tensor) -> Tensor:
         noise, log_slopes = self._transform.normalize(self._transform.checked(value))

@@ -3,7 +3,6 @@
 import copy
 from abc import abstractmethod
 from collections.abc import Mapping
-from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -57,9 +56,7 @@ class Leaf(Mechanism):
     def view(self, regressor: Regressor) -> Function:
         """Return the map from the inputs to what one of the regressors reads."""
         # The others act through exp, so following a trend off the data would explode.
-        if regressor is self.location:
-            return lambda inputs: inputs
-        return partial(torch.clamp, min=self.inputs.low, max=self.inputs.high)
+        return (lambda inputs: inputs) if regressor is self.location else self.inputs.confine
 
     def parts(self) -> list[Part]:
         """List the parts by name, so that the order does not depend on when each was added."""

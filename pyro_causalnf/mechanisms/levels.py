@@ -58,7 +58,9 @@ class OrderedLevels(Levels, MonotoneDistribution):
     def from_noise(self, noise: Tensor) -> Tensor:
         noise = self.cast(noise)
         # Masses are compared from the nearer tail, where they have their digits.
-        below, above = (masses[..., 1:-1] for masses in self._masses())
+        # The floor lies above that of `normal_quantile`, so an end level whose mass underflows keeps its noise.
+        floor = 2 * torch.finfo(noise.dtype).tiny
+        below, above = (masses[..., 1:-1].clamp(min=floor) for masses in self._masses())
         tail, is_upper = normal_cdf(-noise.abs())[..., None], (noise > 0)[..., None]
         return self.levels.take(((below < tail) & ~is_upper | (above > tail) & is_upper).sum(-1))
 

@@ -10,6 +10,8 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
+from pyro_causalnf.mechanisms.part import Part
+
 __all__ = ["constant", "until_changed"]
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
@@ -61,10 +63,8 @@ def until_changed(derive: Callable[[ModuleT], T]) -> Callable[[ModuleT], T]:
         entry = kept.get(module)
         if entry is not None and entry[0].holds():
             return entry[1]
-        if not all(
-            type(weight) is nn.Parameter and weight.is_cpu and not weight.requires_grad
-            for weight in module.parameters()
-        ):
+        weights = (part.weight for part in module.modules() if isinstance(part, Part))
+        if not all(type(weight) is nn.Parameter and weight.is_cpu and not weight.requires_grad for weight in weights):
             return derive(module)
         with torch.inference_mode(False):
             kept[module] = entry = _Snapshot(module), derive(module)

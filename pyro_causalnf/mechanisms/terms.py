@@ -71,9 +71,14 @@ class Monomials(Term):
     def __init__(self, weight: Tensor, precision: Tensor, factors: Tensor, low: Tensor, high: Tensor) -> None:
         super().__init__(weight, precision)
         self.register_buffer("factors", factors)
-        self.products = tuple(map(tuple, factors.T.tolist()))
         self.register_buffer("low", low.clone())
         self.register_buffer("high", high.clone())
+
+    @property
+    def products(self) -> tuple[tuple[int, ...], ...]:
+        """Each feature's factors."""
+        factors = self.factors
+        return _columns(factors, 0 if factors.is_inference() else factors._version)
 
     def features(self, inputs: Tensor) -> Tensor:
         inside = inputs.clamp(self.low, self.high)
@@ -104,6 +109,12 @@ class Monomials(Term):
 
     def subset(self, kept: Tensor, weight: Tensor, precision: Tensor) -> "Monomials":
         return Monomials(weight, precision, self.factors[:, kept], self.low, self.high)
+
+
+@lru_cache(maxsize=4096)
+def _columns(matrix: Tensor, version: int) -> tuple[tuple[int, ...], ...]:
+    """Read a matrix once for each version of it, since reading stalls a GPU."""
+    return tuple(map(tuple, matrix.T.tolist()))
 
 
 @lru_cache(maxsize=4096)

@@ -33,7 +33,8 @@ def normal_between(low: Tensor, high: Tensor, rank: Tensor) -> Tensor:
 
 def inner_rank(rank: Tensor) -> Tensor:
     """Keep a rank off the ends of its interval, where rounding could carry it into the next."""
-    return rank.clamp(1e-9, 1 - 1e-9)
+    margin = max(1e-9, 1000 * torch.finfo(rank.dtype).eps)
+    return rank.clamp(margin, 1 - margin)
 
 
 def in_lower_half(low: Tensor, high: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -42,7 +42,7 @@ class MechanismGraph(PicklableModule):
             raise TypeError(f"Nodes name Pyro sites, so {listing(strays)} must be strings. Use graph.relabel(str).")
         self.nodes = cast(tuple[str, ...], self.graph.nodes)
         # A list, because a ModuleDict refuses names with dots.
-        self._index = {node: str(index) for index, node in enumerate(self.nodes)}
+        self._index = {node: index for index, node in enumerate(self.nodes)}
         self._known(mechanisms)
         if missing := [node for node in self.nodes if node not in mechanisms]:
             raise ValueError(f"Every node needs a mechanism, but there is none for {listing(missing)}.")
@@ -63,7 +63,7 @@ class MechanismGraph(PicklableModule):
             raise KeyError(unknown("node", name, self.nodes))
         # Indexing a ModuleList costs more than a small mechanism's arithmetic.
         members: Any = self._modules["mechanisms"]
-        return members._modules[self._index[name]]
+        return members._modules[str(self._index[name])]
 
     def simulate(
         self,

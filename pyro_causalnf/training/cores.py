@@ -1,13 +1,17 @@
 """Spend torch's threads on several nodes at once, since one node's matrices are too small to keep them busy."""
 
+import multiprocessing
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
+from contextlib import contextmanager
+from itertools import islice
 from typing import TypeVar
 
 import joblib
 import torch
 
-__all__ = ["map_on_cores", "map_on_threads"]
+__all__ = ["run_on_cores", "run_on_threads"]
 
 R = TypeVar("R")
 
@@ -23,22 +27,29 @@ _SECONDS_TO_START_PROCESSES = 5.0
 _GAIN_OF_THREADS = 1.5
 
 
-def map_on_threads(jobs: Iterable[Callable[[], R]], count: int, rows: int) -> Generator[R, None, None]:
-    """Run up to `count` jobs on `rows` rows each, using no more threads in all than `torch.get_num_threads()`."""
-    threads = torch.get_num_threads()
+def run_on_threads(jobs: Iterable[Callable[[], R]], count: int, rows: int) -> Generator[R, None, None]:
+    """Yield the results of `count` jobs on `rows` rows as they finish, within `torch.get_num_threads()` threads."""
+    jobs, threads = iter(jobs), torch.get_num_threads()
+    if threads == 1:
+        yield from (job() for job in jobs)
+        return
     workers = max(min(threads, count, _MAX_THREADS), 1)
-    try:
-        yield from _map(jobs, workers, threads // workers if rows > _MANY_ROWS else 1, backend="threading")
-    finally:
-        # The workers' setting also became the default of threads yet to start.
-        torch.set_num_threads(threads)
+    each, dtype = threads // workers if rows > _MANY_ROWS else 1, torch.get_default_dtype()
+    # Leaving the pool waits for the jobs that have started: a thread still inside torch would abort Python's exit.
+    with _keeping_threads(), ThreadPoolExecutor(workers) as pool:
+        running = {pool.submit(_run, job, each, dtype) for job in islice(jobs, workers)}
+        while running:
+            finished, running = wait(running, return_when=FIRST_COMPLETED)
+            for future in finished:
+                yield future.result()
+            running |= {pool.submit(_run, job, each, dtype) for job in islice(jobs, len(finished))}
 
 
-def map_on_cores(jobs: Iterable[Callable[[], R]], count: int, rows: int) -> Generator[R, None, None]:
+def run_on_cores(jobs: Iterable[Callable[[], R]], count: int, rows: int) -> Generator[R, None, None]:
     """The same for jobs that can be pickled, which move to processes once that is seen to pay."""
-    jobs, start = iter(jobs), time.monotonic()
-    workers = min(torch.get_num_threads(), joblib.cpu_count(), _MAX_PROCESSES)
-    left = count
+    jobs, start, left = iter(jobs), time.monotonic(), count
+    may_move = rows <= _MANY_ROWS and not multiprocessing.current_process().daemon
+    workers = min(torch.get_num_threads(), joblib.cpu_count(), _MAX_PROCESSES) if may_move else 1
 
     def while_short() -> Iterator[Callable[[], R]]:
         nonlocal left
@@ -47,18 +58,25 @@ def map_on_cores(jobs: Iterable[Callable[[], R]], count: int, rows: int) -> Gene
             yield job
             spent = time.monotonic() - start
             saving = spent * left / (count - left) * (1 - _GAIN_OF_THREADS / max(min(workers, left), 1))
-            if spent > _SECONDS_TO_WATCH and saving > _SECONDS_TO_START_PROCESSES and rows <= _MANY_ROWS:
+            if spent > _SECONDS_TO_WATCH and saving > _SECONDS_TO_START_PROCESSES:
                 return
 
-    yield from map_on_threads(while_short(), count, rows)
+    yield from run_on_threads(while_short(), count, rows)
     if left:
-        yield from _map(jobs, min(workers, left), 1, backend="loky", idle_worker_timeout=10)
+        options = {"return_as": "generator_unordered", "batch_size": 1, "idle_worker_timeout": 10}
+        pool = joblib.Parallel(min(workers, left), backend="loky", **options)
+        with _keeping_threads():
+            yield from pool(joblib.delayed(_run)(job, 1, torch.get_default_dtype()) for job in jobs)
 
 
-def _map(jobs: Iterable[Callable[[], R]], workers: int, threads: int, **options: object) -> Iterator[R]:
-    run = joblib.delayed(_run)
-    pool = joblib.Parallel(workers, return_as="generator", batch_size=1, **options)
-    return pool(run(job, threads, torch.get_default_dtype()) for job in jobs)
+@contextmanager
+def _keeping_threads() -> Iterator[None]:
+    """A job's setting also becomes the default of threads yet to start."""
+    threads = torch.get_num_threads()
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def _run(job: Callable[[], R], threads: int, default_dtype: torch.dtype) -> R:

@@ -5,7 +5,7 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
 from tempfile import TemporaryDirectory
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -17,7 +17,7 @@ from pyro_causalnf.scm import StructuralModel
 from pyro_causalnf.seeding import seeded
 from pyro_causalnf.training.checkpoint import Checkpoint
 from pyro_causalnf.training.cluster import Cluster
-from pyro_causalnf.training.cores import map_on_cores
+from pyro_causalnf.training.cores import run_on_cores
 from pyro_causalnf.training.dataset import Dataset, chunks
 from pyro_causalnf.training.gaps import Pattern, complete, expectation_maximisation, starting_rows
 from pyro_causalnf.training.node import fit_mechanism, refit_mechanism
@@ -102,16 +102,16 @@ class Trainer:
         return refitted
 
     def _choose(self, stage: str, nodes: Sequence[str], data: Dataset) -> dict[str, Mechanism]:
-        def job(node: str) -> Callable[[], Mechanism]:
+        def job(node: str) -> Callable[[], tuple[str, Mechanism]]:
             parents, seed = self._parents[node], self._node_seeds[node]
             parent_domains = {parent: self.domains[parent] for parent in parents}
             rows = starting_rows(data, node, parents, seed)
-            return partial(fit_mechanism, self.domains[node], parent_domains, rows, seed, self.device)
+            return partial(_fit_node, node, self.domains[node], parent_domains, rows, seed, self.device)
 
         done = {node: kept for node in nodes if (kept := self.checkpoint.get((stage, node))) is not None}
         pending = [node for node in nodes if node not in done]
-        with closing(map_on_cores(map(job, pending), len(pending), len(data))) as fitted:
-            for node, mechanism in zip(self._track(stage, pending), fitted, strict=True):
+        with closing(run_on_cores(map(job, pending), len(pending), len(data))) as fitted:
+            for _, (node, mechanism) in zip(self._track(stage, pending), fitted, strict=True):
                 self.checkpoint.put((stage, node), mechanism)
                 done[node] = mechanism
         return {node: done[node] for node in nodes}
@@ -130,3 +130,7 @@ class Trainer:
 
     def _track(self, stage: str, steps: Iterable[T]) -> Iterable[T]:
         return tqdm(steps, desc=stage, leave=False) if self.progress else steps
+
+
+def _fit_node(node: str, *arguments: Any) -> tuple[str, Mechanism]:
+    return node, fit_mechanism(*arguments)

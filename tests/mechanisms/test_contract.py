@@ -155,7 +155,7 @@ def test_the_fit_is_a_stationary_point_of_the_pyro_objective(case):
         return Trace_ELBO().loss(model, lambda: None)
 
     before = loss(mechanism)
-    refit_mechanism(mechanism, lambda: rows.blocks(1000))
+    refit_mechanism(mechanism, lambda: [rows[:1000], rows[1000:]])
     assert loss(mechanism) == pytest.approx(before, abs=4)
     assert sum(loss(draw_mechanism(mechanism)) for _ in range(5)) / 5 > before
 

@@ -61,6 +61,15 @@ def test_a_change_is_seen(original, name):
     assert not torch.equal(noise(used).double(), before)
 
 
+def test_a_weight_that_is_no_parameter_is_read_on_every_call(original):
+    mechanism = copy.deepcopy(original)
+    before, weight = noise(mechanism), mechanism.shape.weight.detach()
+    del mechanism.shape.weight
+    for factor in (0.5, 1.0, 0.5):
+        mechanism.shape.weight = factor * weight
+        assert torch.equal(noise(mechanism), before) == (factor == 1)
+
+
 def test_gradients_flow_after_use_in_inference_mode(original):
     mechanism, x = copy.deepcopy(original), X.clone().requires_grad_()
     with torch.inference_mode():

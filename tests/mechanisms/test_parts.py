@@ -4,8 +4,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.func import functional_call, jacrev
 
+from pyro_causalnf.mechanisms import Domain
 from pyro_causalnf.mechanisms.cumulative import Cutpoints
 from pyro_causalnf.mechanisms.curve import Edges
+from pyro_causalnf.mechanisms.levels import over_levels
 from pyro_causalnf.mechanisms.spline import Spline
 from pyro_causalnf.mechanisms.stages import Lean, Link, LogTails, Standardise
 from pyro_causalnf.mechanisms.terms import Affine, Monomials, Ridges
@@ -72,7 +74,16 @@ def test_monomials_follow_their_tangent_off_the_data():
 def test_monomials_sum_their_features(seed, degree, count):
     with seeded(seed):
         term, inputs = monomials(normal(count), torch.randint(2, (degree, count)).tolist()), 2 * normal(2, 30)
-    assert torch.allclose(term(inputs), term.weight @ term.features(inputs))
+    for _ in range(2):
+        assert torch.allclose(term(inputs), term.weight @ term.features(inputs))
+        term.factors.copy_(1 - term.factors)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize(("logits", "value"), [([-2000, 0, -2000], 0), ([-2000, 0, -2000], 2), ([0, -3, 0], 1)])
+def test_a_level_however_unlikely_comes_back_from_its_noise(logits, value, dtype):
+    law = over_levels(torch.tensor(logits).to(dtype).log_softmax(0), Domain("ordinal", levels=(0, 1, 2)), (10_000,))
+    assert (law.from_noise(law.to_noise(value)) == value).all()
 
 
 @given(seed=st.integers(0, 10**6), dtype=st.sampled_from([torch.float32, torch.float64]), tightest=st.integers(0, 12))

@@ -1,4 +1,5 @@
 import os
+import threading
 from functools import partial
 
 import joblib
@@ -25,16 +26,30 @@ def impatient(monkeypatch):
 
 @needs_two_cores
 def test_long_jobs_move_to_processes_unless_their_rows_are_many(impatient):
-    first, *others = cores.map_on_cores([os.getpid] * 4, 4, rows=10)
+    first, *others = cores.run_on_cores([os.getpid] * 4, 4, rows=10)
     assert first == os.getpid() not in others
     assert len(others) == 3
-    assert list(cores.map_on_cores([os.getpid] * 4, 4, rows=10**6)) == [os.getpid()] * 4
+    assert list(cores.run_on_cores([os.getpid] * 4, 4, rows=10**6)) == [os.getpid()] * 4
 
 
-def test_results_keep_their_order_and_errors_arrive(impatient):
-    assert list(cores.map_on_cores((partial(int, text) for text in "31415"), 5, rows=10)) == [3, 1, 4, 1, 5]
+def test_results_and_errors_arrive(impatient):
+    assert sorted(cores.run_on_cores((partial(int, text) for text in "31415"), 5, rows=10)) == [1, 1, 3, 4, 5]
     with pytest.raises(ValueError, match="invalid literal"):
-        list(cores.map_on_cores((partial(int, text) for text in "314x5"), 5, rows=10))
+        list(cores.run_on_cores((partial(int, text) for text in "314x5"), 5, rows=10))
+
+
+def test_no_job_outlives_an_error_and_a_slow_one_holds_back_no_result(impatient):
+    released, ended = threading.Event(), []
+
+    def slow():
+        released.wait(60)
+        ended.append(True)
+
+    results = cores.run_on_threads([slow, lambda: "quick", lambda: (released.set(), 1 / 0)], 3, rows=10)
+    assert next(results) == "quick"
+    with pytest.raises(ZeroDivisionError):
+        list(results)
+    assert ended
 
 
 def test_processes_do_not_change_the_fit(request):

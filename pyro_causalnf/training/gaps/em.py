@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pyro_causalnf.scm import StructuralModel
-from pyro_causalnf.training.cores import map_on_threads
+from pyro_causalnf.training.cores import run_on_threads
 from pyro_causalnf.training.dataset import Dataset
 from pyro_causalnf.training.gaps.pattern import Pattern
 from pyro_causalnf.training.gaps.posterior import Chains
@@ -67,7 +67,7 @@ def expectation_maximisation(
             chains.advance()
             draws.append(chains.draw())
         parts = [settled, *(_diluted(draw, copies * len(draws)) for draw in draws)]
-        list(map_on_threads((partial(_refit, model, parts, node) for node in nodes), len(nodes), len(data)))
+        list(run_on_threads((partial(_refit, model, parts, node) for node in nodes), len(nodes), len(data)))
 
 
 def _refit(model: StructuralModel, parts: Sequence[Dataset], node: str) -> None:

@@ -66,7 +66,7 @@ def maximise(
         if value - value_when_exact > _STALE_AFTER * objective.num_rows:
             corrected = exact = objective.curvature(sampler)
             value_when_exact = value
-    objective.move(weights)
+    leaf.set_weights(weights)
     identity = torch.eye(len(weights), dtype=weights.dtype, device=weights.device)
     leaf.posterior_root = root = torch.linalg.solve_triangular(cholesky(exact).T, identity, upper=True)
     determined = (1 - objective.precision * root.square().sum(1)).split([len(part.weight) for part in parts])

@@ -36,13 +36,9 @@ class Objective:
     def log_prior(self, weights: Tensor) -> float:
         return -float(self.precision @ weights.square()) / 2
 
-    def move(self, weights: Tensor) -> None:
-        for own, new in zip(self.weights, weights.split([len(own) for own in self.weights]), strict=True):
-            own.copy_(new)
-
     def at(self, weights: Tensor) -> tuple[float, Tensor]:
         """Move the leaf to `weights`, and return the objective and its gradient."""
-        self.move(weights)
+        self.leaf.set_weights(weights)
         sums = self._sum(self._first_order, len(weights) + 2)
         self.num_rows, log_density, *gradient = sums.tolist()
         value = log_density + self.log_prior(weights) if math.isfinite(log_density + sum(gradient)) else -math.inf

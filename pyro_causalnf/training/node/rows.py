@@ -46,9 +46,9 @@ class Rows:
     def total(self) -> float:
         return len(self) if self.weight is None else float(self.weight.sum())
 
-    def blocks(self, size: int | None = None) -> Iterator["Rows"]:
-        """Split the rows, by default into as many at a time as suit their device."""
-        size = size or (_ROWS_PER_BLOCK if self.value.is_cpu else _ROWS_PER_BLOCK_ON_GPU)
+    def blocks(self) -> Iterator["Rows"]:
+        """Split the rows into as many at a time as suit their device."""
+        size = _ROWS_PER_BLOCK if self.value.is_cpu else _ROWS_PER_BLOCK_ON_GPU
         return (self[start : start + size] for start in range(0, len(self), size))
 
     def tallied(self) -> "Rows":
