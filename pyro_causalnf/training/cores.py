@@ -15,8 +15,8 @@ __all__ = ["run_on_cores", "run_on_threads"]
 
 R = TypeVar("R")
 
-# Beyond this, threads mostly wait for Python's lock.
-_MAX_THREADS = 4
+# The rows from which a second, third and fourth thread pay. On fewer they mostly wait for Python's lock.
+_ROWS_FOR_THREADS = (4000, 30_000, 60_000)
 # Each process holds its own copy of torch.
 _MAX_PROCESSES = 8
 # Beyond this torch's own threads help, and rows are too many to copy to other processes.
@@ -33,7 +33,7 @@ def run_on_threads(jobs: Iterable[Callable[[], R]], count: int, rows: int) -> Ge
     if threads == 1:
         yield from (job() for job in jobs)
         return
-    workers = max(min(threads, count, _MAX_THREADS), 1)
+    workers = min(threads, count, _useful_threads(rows)) or 1
     each, dtype = threads // workers if rows > _MANY_ROWS else 1, torch.get_default_dtype()
     # Leaving the pool waits for the jobs that have started: a thread still inside torch would abort Python's exit.
     with _keeping_threads(), ThreadPoolExecutor(workers) as pool:
@@ -50,6 +50,7 @@ def run_on_cores(jobs: Iterable[Callable[[], R]], count: int, rows: int) -> Gene
     jobs, start, left = iter(jobs), time.monotonic(), count
     may_move = rows <= _MANY_ROWS and not multiprocessing.current_process().daemon
     workers = min(torch.get_num_threads(), joblib.cpu_count(), _MAX_PROCESSES) if may_move else 1
+    gain = min(_useful_threads(rows), _GAIN_OF_THREADS)
 
     def while_short() -> Iterator[Callable[[], R]]:
         nonlocal left
@@ -57,7 +58,7 @@ def run_on_cores(jobs: Iterable[Callable[[], R]], count: int, rows: int) -> Gene
             left -= 1
             yield job
             spent = time.monotonic() - start
-            saving = spent * left / (count - left) * (1 - _GAIN_OF_THREADS / max(min(workers, left), 1))
+            saving = spent * left / (count - left) * (1 - gain / max(min(workers, left), 1))
             if spent > _SECONDS_TO_WATCH and saving > _SECONDS_TO_START_PROCESSES:
                 return
 
@@ -67,6 +68,10 @@ def run_on_cores(jobs: Iterable[Callable[[], R]], count: int, rows: int) -> Gene
         pool = joblib.Parallel(min(workers, left), backend="loky", **options)
         with _keeping_threads():
             yield from pool(joblib.delayed(_run)(job, 1, torch.get_default_dtype()) for job in jobs)
+
+
+def _useful_threads(rows: int) -> int:
+    return 1 + sum(rows >= least for least in _ROWS_FOR_THREADS)
 
 
 @contextmanager

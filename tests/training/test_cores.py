@@ -45,7 +45,7 @@ def test_no_job_outlives_an_error_and_a_slow_one_holds_back_no_result(impatient)
         released.wait(60)
         ended.append(True)
 
-    results = cores.run_on_threads([slow, lambda: "quick", lambda: (released.set(), 1 / 0)], 3, rows=10)
+    results = cores.run_on_threads([slow, lambda: "quick", lambda: (released.set(), 1 / 0)], 3, rows=10_000)
     assert next(results) == "quick"
     with pytest.raises(ZeroDivisionError):
         list(results)
