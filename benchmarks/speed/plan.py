@@ -59,7 +59,7 @@ def measurements(quick: bool = False) -> dict[tuple[str, str], Measure]:
             for part in ["additive-nodes", "nodes"]
         },
         "cuda": {
-            n: partial(ladders.cuda, 10, n) for n in sizes(10**4, 5 * 10**6, least=300) if torch.cuda.is_available()
+            n: partial(ladders.cuda, 10, n) for n in sizes(10**4, 2 * 10**6, least=300) if torch.cuda.is_available()
         },
     }
     return {(part, str(size)): measure for part in PARTS for size, measure in parts[part].items()}
