@@ -178,8 +178,7 @@ class MechanismGraph(PicklableModule):
 
     def _one_row_law(self, node: str, values: Values) -> Distribution:
         """Return the node's distribution at the first row: enough for its support and the law of its noise."""
-        mechanism = self.mechanism(node)
-        return Deferred(mechanism, {parent: self._read(values, parent) for parent in mechanism.parents}).first_row
+        return Deferred(self.mechanism(node), self._parents(node, values)).first_row
 
     def _changing(self, do: Do, outputs: Iterable[str] | None) -> list[str]:
         """List the intervened nodes and their descendants, as far as they bear on the outputs."""
@@ -218,7 +217,7 @@ class MechanismGraph(PicklableModule):
     def _read(values: Values, node: str) -> Tensor:
         if node not in values:
             raise KeyError(f"This query needs values for node {node!r}, but got only {listing(values)}.")
-        return value if isinstance(value := values[node], Tensor) else as_tensor(node, value)
+        return as_tensor(node, values[node])
 
 
 def _stand_in(law: Distribution, noise: Tensor, size: torch.Size) -> Tensor:
@@ -229,8 +228,7 @@ def _stand_in(law: Distribution, noise: Tensor, size: torch.Size) -> Tensor:
 def _shape(values: Values) -> torch.Size:
     shape = torch.Size()
     for node, value in values.items():
-        if (given := getattr(value, "shape", ())) != shape:
-            shape = broadcast(node, given, shape)
+        shape = broadcast(node, getattr(value, "shape", ()), shape)
     return shape
 
 

@@ -95,7 +95,7 @@ class TableModel(StructuralModel):
         # A node with levels holds several numbers per level while it is evaluated.
         most_levels = max(len(column.domain.levels) for column in self.schema.columns.values())
         size = min(_CHUNK_ROWS, _CHUNK_CELLS // (len(self.nodes) + 4 * most_levels))
-        return chunks(count, size if count <= size or self.device.type == "cpu" else size * _GPU_FACTOR)
+        return chunks(count, size if self.device.type == "cpu" else size * _GPU_FACTOR)
 
     def summary(self) -> pd.DataFrame:
         """Tabulate, per node, the kind and values that were inferred and the mechanism that was chosen."""

@@ -38,7 +38,7 @@ def starting_rows(data: Dataset, node: str, parents: Sequence[str], seed: int) -
     generator, values = torch.Generator().manual_seed(seed), dict(family.values)
     for name, missing in gaps.items():
         donors = values[name][~missing]
-        picks = torch.randint(len(donors), missing.shape, generator=generator).to(donors.device)
+        picks = torch.randint(len(donors), missing.shape, generator=generator)
         values[name] = torch.where(missing, donors[picks], values[name])
     return Dataset(values, data.weight)[known].rows(node, parents)
 
@@ -77,7 +77,7 @@ def _refit(model: StructuralModel, parts: Sequence[Dataset], node: str) -> None:
 
 
 def _diluted(data: Dataset, copies: int) -> Dataset:
-    weight = torch.ones(len(data), dtype=torch.float64, device=data.device) if data.weight is None else data.weight
+    weight = torch.ones(len(data), dtype=torch.float64) if data.weight is None else data.weight
     return Dataset(data.values, weight / copies, data.excluded)
 
 

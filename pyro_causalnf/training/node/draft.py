@@ -85,7 +85,7 @@ class Draft(Generic[LeafT]):
     def finished(self) -> LeafT:
         """Return the leaf, pruned, with a posterior from all the rows."""
         maximise(self.leaf, self.rows, 0, _TOLERANCE)
-        for regressor in self.leaf.children():
+        for regressor in self.leaf.components().values():
             if isinstance(regressor, Regressor):
                 inputs = self.leaf.view(regressor)(self.inputs)
                 prune(self.leaf, regressor, inputs, self.search.generator)

@@ -16,7 +16,7 @@ from pyro_causalnf.mechanisms.stepwise import Stepwise
 from pyro_causalnf.training.node.levels import BINARY, fit_cumulative, fit_levels, step_rows
 from pyro_causalnf.training.node.newton import maximise
 from pyro_causalnf.training.node.numeric import error_rows, fit_numeric, noise_rows
-from pyro_causalnf.training.node.objective import Batches, Reduce
+from pyro_causalnf.training.node.objective import Batches, Reduce, in_blocks
 from pyro_causalnf.training.node.rows import Rows
 
 __all__ = ["fit_mechanism", "refit_mechanism"]
@@ -73,7 +73,7 @@ def refit_mechanism(mechanism: Mechanism, batches: Batches, reduce: Reduce | Non
         refit_mechanism(mechanism.error, _errors(mechanism.base, batches), reduce)
     elif isinstance(mechanism, Reshaped):
         refit_mechanism(mechanism.base, batches, reduce)
-        refit_mechanism(mechanism.noise, _mapped(partial(noise_rows, mechanism.base), _blocks(batches)), reduce)
+        refit_mechanism(mechanism.noise, _mapped(partial(noise_rows, mechanism.base), in_blocks(batches)), reduce)
     elif isinstance(mechanism, Stepwise):
         for index, step in enumerate(mechanism.steps):
             select = partial(step_rows, mechanism.domain, mechanism.ranks, step=index)
@@ -112,17 +112,13 @@ def _mapped(select: Callable[[Rows], Rows], batches: Batches) -> Callable[[], It
     return lambda: map(select, batches())
 
 
-def _blocks(batches: Batches) -> Batches:
-    return lambda: (rows for batch in batches() for rows in batch.blocks())
-
-
 def _errors(base: Numeric, batches: Batches) -> Batches:
     """Give `error_rows` on every pass, but compute them only once as far as memory allows."""
     remembered: dict[int, torch.Tensor] = {}
 
     def again() -> Iterator[Rows]:
         start = 0
-        for rows in _blocks(batches)():
+        for rows in in_blocks(batches)():
             rows = replace(rows, value=remembered[start]) if start in remembered else error_rows(base, rows)
             if start < _MOST_REMEMBERED_ROWS:
                 remembered[start] = rows.value

@@ -11,7 +11,7 @@ from pyro_causalnf.training.node.derivatives import curvature
 from pyro_causalnf.training.node.design import Design
 from pyro_causalnf.training.node.rows import Rows
 
-__all__ = ["Batches", "Objective", "Reduce"]
+__all__ = ["Batches", "Objective", "Reduce", "in_blocks"]
 
 Batches = Callable[[], Iterable[Rows]]
 Reduce = Callable[[Tensor], Tensor]
@@ -20,12 +20,17 @@ _SAMPLED_ROWS = 2000
 _SAMPLED_ROWS_PER_WEIGHT = 15
 
 
+def in_blocks(batches: Batches) -> Batches:
+    """Split each batch into as many rows at a time as suit its device."""
+    return lambda: (rows for batch in batches() for rows in batch.blocks())
+
+
 class Objective:
     """The log-density of a leaf's site plus the log-prior of its weights, summed over all batches and processes."""
 
     def __init__(self, leaf: Leaf, rows: Rows | Batches, reduce: Reduce | None) -> None:
         self.leaf = leaf
-        self.batches = (lambda: [rows]) if isinstance(rows, Rows) else rows
+        self.blocks = in_blocks((lambda: [rows]) if isinstance(rows, Rows) else rows)
         self.kept = list(self._designs()) if isinstance(rows, Rows) else []
         self.reduce = reduce
         parts = leaf.parts()
@@ -68,4 +73,4 @@ class Objective:
         return total if self.reduce is None else self.reduce(total)
 
     def _designs(self) -> Iterator[Design]:
-        return (Design(self.leaf, rows) for batch in self.batches() for rows in batch.blocks())
+        return (Design(self.leaf, rows) for rows in self.blocks())

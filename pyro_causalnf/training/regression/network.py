@@ -95,15 +95,14 @@ class Network:
             self.steps += 1
             if self.steps % 3 == 0 and self.steps > 3:
                 self._tune(curvature)
-            precision = self.precision
-            gradient -= precision * self.weight
-            loss = error / variance + float(precision @ self.weight.square())
+            gradient -= self.precision * self.weight
+            loss = error / variance + float(self.precision @ self.weight.square())
             typical, gain = float(curvature.diagonal().mean()), 0.0
             for _ in range(8):
-                root = cholesky(curvature, precision + self.damping * typical, _JITTER)
+                root = cholesky(curvature, self.precision + self.damping * typical, _JITTER)
                 trial = self.weight + torch.cholesky_solve(gradient[:, None], root)[:, 0]
                 trial_error, trial_state = self._evaluate(trial, sample)
-                gain = loss - trial_error / variance - float(precision @ trial.square())
+                gain = loss - trial_error / variance - float(self.precision @ trial.square())
                 if gain > 0:
                     self.weight, error, state = trial, trial_error, trial_state
                     self.damping = max(self.damping / 3, 1e-9)
