@@ -10,13 +10,14 @@ import torch
 from pyro_causalnf.diagnostics import checks, export
 from pyro_causalnf.estimators import backdoor, effects, fairness
 from pyro_causalnf.graph import GraphLike, as_graph
-from pyro_causalnf.handlers.interventions import named
+from pyro_causalnf.interventions import named
+from pyro_causalnf.learning.checkpoint import Checkpoint
+from pyro_causalnf.learning.cluster import Cluster
+from pyro_causalnf.seeding import new_seed
 from pyro_causalnf.tables import Table, TableModel, queries, storage
 from pyro_causalnf.tables.columns import Kind
 from pyro_causalnf.tables.fitting import TableFit
 from pyro_causalnf.tables.streams import is_stream
-from pyro_causalnf.training.checkpoint import Checkpoint
-from pyro_causalnf.training.cluster import Cluster
 
 __all__ = ["FlowSCM", "fit", "load"]
 
@@ -95,7 +96,7 @@ def fit(
         weights=weights,
         intervened=intervened,
         dequantize=dequantize,
-        seed=cluster.from_first(lambda: int(torch.randint(2**31, ())) if seed is None else operator.index(seed)),
+        seed=cluster.from_first(lambda: new_seed() if seed is None else operator.index(seed)),
         progress=progress and cluster.rank == 0,
         device=torch.device(device),
         checkpoint=Checkpoint(checkpoint),

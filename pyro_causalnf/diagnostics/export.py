@@ -7,17 +7,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pyro_causalnf.inference import complete
 from pyro_causalnf.inference_data import inference_data
-from pyro_causalnf.mechanisms import draw_mechanism
-from pyro_causalnf.mechanisms.leaf import Leaf
+from pyro_causalnf.mechanisms.scalar.regression import RegressionMechanism, draw_mechanism
+from pyro_causalnf.observations import Observations
 from pyro_causalnf.seeding import seeded
 from pyro_causalnf.tables import Do, Table, TableModel
 from pyro_causalnf.tables.columns import LabelledColumn
 from pyro_causalnf.tables.frames import to_pandas
 from pyro_causalnf.tables.interventions import keeping_noise
 from pyro_causalnf.tables.rowwise import whole_number
-from pyro_causalnf.training.dataset import Dataset
-from pyro_causalnf.training.gaps import complete
 
 __all__ = ["to_arviz"]
 
@@ -66,7 +65,7 @@ def to_arviz(
     with torch.no_grad(), seeded(seed, model.device):
         settings = keeping_noise(model.schema, model.encode_do(do, frame))
         model.graph.check_intervention(settings, nodes)
-        observed = Dataset(model.encode(frame))
+        observed = Observations(model.encode(frame))
         filled = complete(model, observed).values
         model.warn_if_unsupported(model.propagate(filled, settings), settings, filled)
         samples = [_one_draw(draw_mechanism(model), observed, settings, nodes) for _ in range(draws)]
@@ -85,17 +84,17 @@ def to_arviz(
 
 
 def _one_draw(
-    model: TableModel, observed: Dataset, do: Mapping[str, Any], nodes: list[str]
+    model: TableModel, observed: Observations, do: Mapping[str, Any], nodes: list[str]
 ) -> dict[str, dict[str, Tensor]]:
     values, count = complete(model, observed).values, len(observed)
     groups: dict[str, dict[str, Tensor]] = {"posterior": {}, "posterior_predictive": {}, "log_likelihood": {}}
     for node in nodes:
         mechanism = model.mechanism(node)
-        law = mechanism(values).expand((count,))
+        distribution = mechanism(values).expand((count,))
         hidden = torch.stack([observed.values[name] for name in (node, *mechanism.parents)]).isnan().any(0)
-        groups["posterior_predictive"][node] = law.sample()
-        groups["log_likelihood"][node] = law.log_prob(values[node]).masked_fill(hidden, 0)
-        if weights := [leaf.weights() for leaf in mechanism.modules() if isinstance(leaf, Leaf)]:
+        groups["posterior_predictive"][node] = distribution.sample()
+        groups["log_likelihood"][node] = distribution.log_prob(values[node]).masked_fill(hidden, 0)
+        if weights := [leaf.weights() for leaf in mechanism.modules() if isinstance(leaf, RegressionMechanism)]:
             groups["posterior"][f"{node}_weights"] = torch.cat(weights)
     groups["observational"] = model.simulate(count, outputs=nodes)
     if do:

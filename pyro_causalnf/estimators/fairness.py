@@ -11,15 +11,15 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from pyro_causalnf.errors import listing, unknown
-from pyro_causalnf.mechanisms.levels import UnorderedLevels
-from pyro_causalnf.mechanisms.scalar import MonotoneDistribution, normal_log_density, normal_log_mass
+from pyro_causalnf.inference import complete
+from pyro_causalnf.mechanisms.scalar.distribution import MonotoneDistribution, normal_log_density, normal_log_mass
+from pyro_causalnf.mechanisms.scalar.levels import UnorderedLevels
 from pyro_causalnf.noise import to_noise
-from pyro_causalnf.seeding import seeded
+from pyro_causalnf.observations import Observations, chunks
+from pyro_causalnf.seeding import new_seed, seeded
 from pyro_causalnf.tables import Table, TableModel, queries
 from pyro_causalnf.tables.columns import Column
 from pyro_causalnf.tables.frames import to_pandas
-from pyro_causalnf.training.dataset import Dataset, chunks
-from pyro_causalnf.training.gaps import complete
 
 __all__ = ["Unfairness", "exogenous_features", "unfairness"]
 
@@ -90,7 +90,7 @@ def unfairness(
         if moving:
             world[moving] = queries.counterfactual(model, repeated, {node: value}, outcomes=moving)[moving]
         # A classifier may itself draw, as one on exogenous features does. Both worlds get the same random numbers.
-        shared = int(torch.randint(2**31, ()))
+        shared = new_seed()
         after, before = (_probabilities(classifier, side, shared, model.device) for side in (world, repeated[columns]))
         return (after - before).reshape(len(rows), draws, -1)
 
@@ -127,28 +127,28 @@ def exogenous_features(
     drawn = set(model.graph.descendants(targets)) if discrete == "draw" else set()
     features: dict[Hashable, np.ndarray] = {}
     with seeded(seed, model.device):
-        values = complete(model, Dataset(model.encode(frame))).values
+        values = complete(model, Observations(model.encode(frame))).values
         for node in nodes:
-            column, law = model.schema.columns[node], model.mechanism(node)(values)
-            noise = (to_noise if node in drawn else _expected_noise)(law, values[node]).cpu().numpy()
+            column, distribution = model.schema.columns[node], model.mechanism(node)(values)
+            noise = (to_noise if node in drawn else _expected_noise)(distribution, values[node]).cpu().numpy()
             names = [column.label] if noise.ndim == 1 else [f"{node}[{level}]" for level in _levels(column)]
             features.update(zip(names, noise.reshape(len(frame), len(names)).T, strict=True))
     return pd.DataFrame(features, frame.index)
 
 
-def _expected_noise(law: Distribution, value: Tensor) -> Tensor:
+def _expected_noise(distribution: Distribution, value: Tensor) -> Tensor:
     """Return the mean of the noise given the value that it produced."""
-    if isinstance(law, UnorderedLevels):
+    if isinstance(distribution, UnorderedLevels):
         # Gumbel-max: the winner's noise is higher than usual by -log p, which the losers' balance.
-        logits = law.logits.expand(*value.shape, -1)
-        won = value[..., None] == law.levels
+        logits = distribution.logits.expand(*value.shape, -1)
+        won = value[..., None] == distribution.levels
         return np.euler_gamma + torch.where(won, -logits, logits.exp() * logits / -logits.expm1().clamp(max=-1e-300))
-    if isinstance(law, MonotoneDistribution):
-        low, high = law.noise_interval(value)
+    if isinstance(distribution, MonotoneDistribution):
+        low, high = distribution.noise_interval(value)
         mass = normal_log_mass(low, high)
         mean = (normal_log_density(low) - mass).exp() - (normal_log_density(high) - mass).exp()
         return torch.where(high - low > 1e-6, mean, (low + high) / 2)
-    return to_noise(law, value)
+    return to_noise(distribution, value)
 
 
 def _levels(column: Column) -> list[Any]:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from pyro_causalnf.errors import unknown
 from pyro_causalnf.flows.pickling import PicklableModule
-from pyro_causalnf.mechanisms.scalar import normal_log_density
+from pyro_causalnf.mechanisms.scalar.distribution import normal_log_density
 
 __all__ = ["Base"]
 

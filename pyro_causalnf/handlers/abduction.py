@@ -11,14 +11,14 @@ from torch import Tensor
 from torch.distributions import Categorical, Distribution, constraints
 
 from pyro_causalnf.errors import listing
-from pyro_causalnf.handlers.interventions import as_tensor, broadcast, named, require_possible, support_of
 from pyro_causalnf.handlers.messengers import SiteHandler, do
 from pyro_causalnf.handlers.queries import Question, supplied_value
 from pyro_causalnf.handlers.site import SITE, Message, Site, SiteIntervention
-from pyro_causalnf.handlers.sources import Factual
-from pyro_causalnf.mechanisms.scalar import ScalarDistribution
+from pyro_causalnf.handlers.sources import FactualSite
+from pyro_causalnf.interventions import as_tensor, broadcast, named, require_possible, support_of
+from pyro_causalnf.mechanisms.scalar.distribution import ScalarDistribution
 from pyro_causalnf.noise.deferred import Deferred
-from pyro_causalnf.noise.wrappers import specimen, unwrapped
+from pyro_causalnf.noise.wrappers import representative, unwrapped
 
 __all__ = ["abduct", "counterfactual"]
 
@@ -28,7 +28,7 @@ class _FactualRun(SiteHandler):
 
     def __init__(self, data: Mapping[str, Any]) -> None:
         super().__init__(data)
-        self.sites: dict[str, Factual] = {}
+        self.sites: dict[str, FactualSite] = {}
         self.observed: list[str] = []
         self.subsamples: dict[str, Tensor] = {}
         self.has_guesses = False
@@ -49,7 +49,7 @@ class _FactualRun(SiteHandler):
         value = supplied_value(msg) if value is None and not is_observed else value
         if value is None and not is_observed:
             # A draw from the prior is right only if no data depends on it, so follow where it goes.
-            msg["value"], self.has_guesses = track_provenance(site.law.sample(), frozenset({name})), True
+            msg["value"], self.has_guesses = track_provenance(site.distribution.sample(), frozenset({name})), True
             return
         msg["value"] = self._record(site, value).value
         if is_observed:
@@ -58,15 +58,15 @@ class _FactualRun(SiteHandler):
     def needs(self, name: str) -> bool:
         return True
 
-    def _record(self, site: Site, given: Any) -> Factual:
-        name, law = site.name, site.law
-        value = _site_value(site, given, support_of(law))
-        if self.has_guesses and (guesses := get_provenance(law.log_prob(value))):
+    def _record(self, site: Site, given: Any) -> FactualSite:
+        name, distribution = site.name, site.distribution
+        value = _site_value(site, given, support_of(distribution))
+        if self.has_guesses and (guesses := get_provenance(distribution.log_prob(value))):
             raise ValueError(
                 f"Site {name!r} depends on {listing(sorted(guesses))}, for which there is no data. Add it, or pass "
                 "posterior samples with Predictive(model, posterior_samples)."
             )
-        self.sites[name] = Factual(name, law, value)
+        self.sites[name] = FactualSite(name, distribution, value)
         return self.sites[name]
 
     def _pyro_sample(self, msg: Message) -> None:
@@ -96,7 +96,7 @@ class _CounterfactualRun(SiteHandler):
         if source is not None:
             # What inner handlers did is part of the model, not of this query.
             site = msg["infer"][SITE] = Site(msg)
-            site.source, source.unchanged = source, None if self.diverged else site.law
+            site.source, source.unchanged = source, None if self.diverged else site.distribution
             site.resolve(msg)
 
     def _pyro_sample(self, msg: Message) -> None:
@@ -110,7 +110,7 @@ class _CounterfactualRun(SiteHandler):
     def _pyro_post_sample(self, msg: Message) -> None:
         super()._pyro_post_sample(msg)
         site = msg["infer"].get(SITE)
-        if site is not None and (site.interventions or site.fixed is None or not isinstance(site.source, Factual)):
+        if site is not None and (site.interventions or site.fixed is None or not isinstance(site.source, FactualSite)):
             self.diverged = True
 
     def _pyro_intervene(self, msg: Message) -> None:
@@ -120,21 +120,21 @@ class _CounterfactualRun(SiteHandler):
 
 def _site_value(site: Site, given: Any, support: constraints.Constraint) -> Tensor:
     """Check data for a site, and give it the site's minibatch, shape and dtype."""
-    name, law = site.name, site.law
-    value = site.subsampled(as_tensor(name, given), len(law.event_shape))
-    shape = broadcast(name, value.shape, law.batch_shape + law.event_shape)
+    name, distribution = site.name, site.distribution
+    value = site.subsampled(as_tensor(name, given), len(distribution.event_shape))
+    shape = broadcast(name, value.shape, distribution.batch_shape + distribution.event_shape)
     require_possible(f"The data for {name!r} holds", value.expand(shape), support)
-    return _in_dtype_of(law, value, keep_float=isinstance(given, Tensor)).expand(shape)
+    return _in_dtype_of(distribution, value, keep_float=isinstance(given, Tensor)).expand(shape)
 
 
-def _in_dtype_of(law: Distribution, value: Tensor, keep_float: bool) -> Tensor:
+def _in_dtype_of(distribution: Distribution, value: Tensor, keep_float: bool) -> Tensor:
     """Convert data to what the site itself would give. A hand-written real site follows the precision of its data."""
-    law = specimen(law)
-    if isinstance(law, ScalarDistribution):
-        return value.to(law.like)
-    if keep_float and value.is_floating_point() and not isinstance(law, Categorical):
+    distribution = representative(distribution)
+    if isinstance(distribution, ScalarDistribution):
+        return value.to(distribution.like)
+    if keep_float and value.is_floating_point() and not isinstance(distribution, Categorical):
         return value
-    return value.to(law.sample())
+    return value.to(distribution.sample())
 
 
 def _is_deterministic(msg: Message) -> bool:

@@ -50,12 +50,12 @@ class ColumnDistribution(StructuralDistribution):
         return self.column_log_probs(value).sum(-1)
 
 
-def graph_of(law: Distribution) -> CausalGraph | None:
+def graph_of(distribution: Distribution) -> CausalGraph | None:
     """Return the graph that names the columns, if the distribution has one."""
-    law = unwrapped(law)
-    if isinstance(law, ColumnDistribution):
-        return law.graph
-    transforms = law.transforms if isinstance(law, TransformedDistribution) else []
+    distribution = unwrapped(distribution)
+    if isinstance(distribution, ColumnDistribution):
+        return distribution.graph
+    transforms = distribution.transforms if isinstance(distribution, TransformedDistribution) else []
     # A later transform that mixes columns would make the names wrong. One that rescales each is harmless.
     mixing = [
         transform
@@ -65,30 +65,32 @@ def graph_of(law: Distribution) -> CausalGraph | None:
     return mixing[-1].graph if mixing and isinstance(mixing[-1], TriangularTransform) else None
 
 
-def generate(law: Distribution, noise: Tensor, edits: Edits) -> Tensor:
+def generate(distribution: Distribution, noise: Tensor, edits: Edits) -> Tensor:
     """Map noise to a vector, editing each listed column before the columns that depend on it are computed."""
-    law = unwrapped(law)
-    if isinstance(law, ColumnDistribution):
-        return law.generate(noise, edits)
-    if (flow := _lone_flow(law)) is not None:
-        return flow.generate(from_noise(law.base_dist, noise), edits)  # type: ignore[attr-defined]
-    return _generate_by_pinning(law, noise, edits)
+    distribution = unwrapped(distribution)
+    if isinstance(distribution, ColumnDistribution):
+        return distribution.generate(noise, edits)
+    if (flow := _lone_flow(distribution)) is not None:
+        return flow.generate(from_noise(distribution.base_dist, noise), edits)  # type: ignore[attr-defined]
+    return _generate_by_pinning(distribution, noise, edits)
 
 
-def column_log_probs(law: Distribution, value: Tensor) -> Tensor:
+def column_log_probs(distribution: Distribution, value: Tensor) -> Tensor:
     """Return each column's log-density given the earlier ones."""
-    law = unwrapped(law)
-    if isinstance(law, ColumnDistribution):
-        return law.column_log_probs(value)
-    if isinstance(law, Independent):
-        return law.base_dist.log_prob(value)
-    if isinstance(law, MultivariateNormal):
-        return Normal(0.0, 1.0).log_prob(to_noise(law, value)) - law.scale_tril.diagonal(0, -2, -1).log()
-    if not isinstance(law, TransformedDistribution):
-        raise TypeError(f"Cannot split the density of a {type(law).__name__} by column.")
-    flow = _lone_flow(law)
-    base_value, log_slopes = flow.normalize(value) if flow is not None else _normalize_by_autograd(law, value)
-    return column_log_probs(law.base_dist, base_value) + log_slopes
+    distribution = unwrapped(distribution)
+    if isinstance(distribution, ColumnDistribution):
+        return distribution.column_log_probs(value)
+    if isinstance(distribution, Independent):
+        return distribution.base_dist.log_prob(value)
+    if isinstance(distribution, MultivariateNormal):
+        return (
+            Normal(0.0, 1.0).log_prob(to_noise(distribution, value)) - distribution.scale_tril.diagonal(0, -2, -1).log()
+        )
+    if not isinstance(distribution, TransformedDistribution):
+        raise TypeError(f"Cannot split the density of a {type(distribution).__name__} by column.")
+    flow = _lone_flow(distribution)
+    base_value, log_slopes = flow.normalize(value) if flow is not None else _normalize_by_autograd(distribution, value)
+    return column_log_probs(distribution.base_dist, base_value) + log_slopes
 
 
 def with_column(vector: Tensor, column: int, value: Tensor) -> Tensor:
@@ -96,16 +98,16 @@ def with_column(vector: Tensor, column: int, value: Tensor) -> Tensor:
     return torch.where(chosen, value[..., None], vector)
 
 
-def _lone_flow(law: Distribution) -> TriangularTransform | None:
+def _lone_flow(distribution: Distribution) -> TriangularTransform | None:
     """Return the transform if it is one of ours, alone, over independent noise."""
-    if isinstance(law, TransformedDistribution) and len(law.transforms) == 1:
-        (transform,) = law.transforms
-        if isinstance(transform, TriangularTransform) and isinstance(unwrapped(law.base_dist), Independent):
+    if isinstance(distribution, TransformedDistribution) and len(distribution.transforms) == 1:
+        (transform,) = distribution.transforms
+        if isinstance(transform, TriangularTransform) and isinstance(unwrapped(distribution.base_dist), Independent):
             return transform
     return None
 
 
-def _generate_by_pinning(law: Distribution, natural_noise: Tensor, edits: Edits) -> Tensor:
+def _generate_by_pinning(distribution: Distribution, natural_noise: Tensor, edits: Edits) -> Tensor:
     """The paper's do-operator: replace an edited column's noise by the one that gives its new value.
 
     That noise depends on the column's ancestors, so it is right only once every edited ancestor is pinned. The causal
@@ -116,12 +118,14 @@ def _generate_by_pinning(law: Distribution, natural_noise: Tensor, edits: Edits)
     for _ in edits:
         for seed, (column, edit) in zip(seeds, edits.items(), strict=True):
             noise = with_column(noise, column, natural_noise[..., column])
-            value = from_noise(law, noise)
+            value = from_noise(distribution, noise)
             # A random edit must draw the same value in every round.
             with seeded(seed, value.device):
                 targets[column] = edit(value[..., column])
-            noise = with_column(noise, column, to_noise(law, with_column(value, column, targets[column]))[..., column])
-    value = from_noise(law, noise)
+            noise = with_column(
+                noise, column, to_noise(distribution, with_column(value, column, targets[column]))[..., column]
+            )
+    value = from_noise(distribution, noise)
     for column, target in targets.items():
         tolerance = torch.finfo(value.dtype).eps ** 0.5 * 4 * (1 + value.abs().amax(-1))
         if not ((value[..., column] - target).abs() <= tolerance).all():
@@ -133,12 +137,14 @@ def _generate_by_pinning(law: Distribution, natural_noise: Tensor, edits: Edits)
     return value
 
 
-def _normalize_by_autograd(law: TransformedDistribution, value: Tensor) -> tuple[Tensor, Tensor]:
+def _normalize_by_autograd(distribution: TransformedDistribution, value: Tensor) -> tuple[Tensor, Tensor]:
     keep_graph = torch.is_grad_enabled()
     with torch.enable_grad():
-        value = value.expand(torch.broadcast_shapes(value.shape, law.batch_shape + law.event_shape)).clone()
+        value = value.expand(
+            torch.broadcast_shapes(value.shape, distribution.batch_shape + distribution.event_shape)
+        ).clone()
         base_value = value.requires_grad_()
-        for transform in reversed(law.transforms):
+        for transform in reversed(distribution.transforms):
             base_value = transform.inv(base_value)
         slopes = [
             torch.autograd.grad(column.sum(), value, retain_graph=True, create_graph=keep_graph)[0][..., index]

@@ -12,10 +12,10 @@ from torch.distributions import Distribution, constraints
 
 from pyro_causalnf.errors import unknown
 from pyro_causalnf.handlers.columns import graph_of
-from pyro_causalnf.handlers.interventions import as_tensor, broadcast, named, require_possible
 from pyro_causalnf.handlers.queries import Question
 from pyro_causalnf.handlers.site import SITE, Message, Site, SiteIntervention, wide_dims
 from pyro_causalnf.handlers.sources import GivenNoise
+from pyro_causalnf.interventions import as_tensor, broadcast, named, require_possible
 from pyro_causalnf.noise import sample_noise
 
 __all__ = ["SiteHandler", "do", "exogenous"]
@@ -76,8 +76,8 @@ class _Do(SiteHandler):
 
     def handle(self, msg: Message) -> None:
         steps = [self.values[msg["name"]]] if msg["name"] in self.values else []
-        law = msg["infer"][SITE].law if SITE in msg["infer"] else msg["fn"]
-        graph = graph_of(law) if law.event_shape else None
+        distribution = msg["infer"][SITE].distribution if SITE in msg["infer"] else msg["fn"]
+        graph = graph_of(distribution) if distribution.event_shape else None
         if graph is not None:
             self.seen.update(dict.fromkeys(graph.nodes))
             if columns := {
@@ -108,11 +108,11 @@ class _Exogenous(SiteHandler):
         if name in self.values:
             site = Site.of(msg)
             # An empty draw tells the noise's dtype, device and event shape.
-            like = sample_noise(site.law, torch.Size([0]))
+            like = sample_noise(site.distribution, torch.Size([0]))
             noise = as_tensor(name, self.values[name], like.device).to(like.dtype)
             require_possible(f"The noise for {name!r} holds", noise, constraints.real)
             noise = site.subsampled(noise, like.dim() - 1)
-            broadcast(name, noise.shape, site.law.batch_shape + like.shape[1:])
+            broadcast(name, noise.shape, site.distribution.batch_shape + like.shape[1:])
             site.source = GivenNoise(noise)
             site.resolve(msg)
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution, Transform, constraints
 
-from pyro_causalnf.handlers.interventions import intervened_value
+from pyro_causalnf.interventions import intervened_value
 from pyro_causalnf.noise import StructuralDistribution, from_noise, sample_noise, to_noise
 
 __all__ = ["Pushforward"]

@@ -15,10 +15,10 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from pyro_causalnf.errors import warn
-from pyro_causalnf.handlers.interventions import Intervention, as_tensor, broadcast, intervened_value, is_function
 from pyro_causalnf.handlers.pushforward import Pushforward
-from pyro_causalnf.handlers.sources import Factual, GivenNoise
+from pyro_causalnf.handlers.sources import FactualSite, GivenNoise
 from pyro_causalnf.handlers.vector import IntervenedVector
+from pyro_causalnf.interventions import Intervention, as_tensor, broadcast, intervened_value, is_function
 from pyro_causalnf.noise import from_noise, sample_noise
 
 __all__ = ["SITE", "Message", "Site", "SiteIntervention", "wide_dims"]
@@ -49,10 +49,10 @@ class Site:
         shape = msg["fn"].batch_shape
         for dim, frame in self.plates.items():
             shape = broadcast(self.name, shape, (frame.size,) + (1,) * (-dim - 1))
-        self.law: Distribution = _expanded(msg["fn"], shape)
+        self.distribution: Distribution = _expanded(msg["fn"], shape)
         self.given = None if msg["value"] is None else as_tensor(self.name, msg["value"])
         self.was_observed: bool = msg["is_observed"]
-        self.source: Factual | GivenNoise | None = None
+        self.source: FactualSite | GivenNoise | None = None
         self.interventions: list[SiteIntervention] = []
         self.shared_dims: set[int] = set()
         self.scenario_dims: set[int] = set()
@@ -75,28 +75,30 @@ class Site:
 
     def resolve(self, msg: Message) -> None:
         """Rewrite the message. A site with nothing left to chance becomes an observed, masked Delta."""
-        law, value, is_fixed = self._intervened()
+        distribution, value, is_fixed = self._intervened()
         is_observed = is_fixed or (value is not None and self.was_observed)
         if value is None:
-            value = self._draw(law)
+            value = self._draw(distribution)
             if any(isinstance(step, Distribution) for step in self.interventions):
                 # The new distribution may draw a value that the site cannot take, or one of another dtype.
-                value = intervened_value(self.name, value, self.law.sample(), self.law)
-        rows = broadcast(self.name, self._rows(value), self.law.batch_shape)
+                value = intervened_value(self.name, value, self.distribution.sample(), self.distribution)
+        rows = broadcast(self.name, self._rows(value), self.distribution.batch_shape)
         # An untouched value stays the same object, which tells its children that nothing moved.
-        value = value if value.shape == rows + law.event_shape else value.expand(rows + law.event_shape)
-        added = wide_dims(rows) - wide_dims(self.law.batch_shape)
+        value = (
+            value if value.shape == rows + distribution.event_shape else value.expand(rows + distribution.event_shape)
+        )
+        added = wide_dims(rows) - wide_dims(self.distribution.batch_shape)
         if added and self.interventions:
-            natural = self.source.like(self.law) if self.source else self.given
+            natural = self.source.like(self.distribution) if self.source else self.given
             self.scenario_dims = added - (set() if natural is None else wide_dims(self._rows(natural)))
         # Undeclared, these dimensions would collide with the one that a parallel Predictive adds.
         declared = {frame.dim for frame in msg["cond_indep_stack"]}
         frames = (CondIndepStackFrame(f"_batch{dim}", dim, rows[dim], 0) for dim in sorted(added - declared))
         msg["cond_indep_stack"] = (*frames, *msg["cond_indep_stack"])
         msg["fn"] = (
-            Delta(value, event_dim=len(law.event_shape), validate_args=False).mask(False)
+            Delta(value, event_dim=len(distribution.event_shape), validate_args=False).mask(False)
             if is_fixed
-            else _expanded(law, rows)
+            else _expanded(distribution, rows)
         )
         msg["value"], msg["is_observed"] = value, is_observed
         self.fixed = value if is_fixed else None
@@ -118,53 +120,59 @@ class Site:
 
     def _intervened(self) -> tuple[Distribution, Tensor | None, bool]:
         """Return the site's distribution, its value unless one must be drawn, and whether that value is fixed."""
-        law, source, is_fixed = self.law, self.source, False
+        distribution, source, is_fixed = self.distribution, self.source, False
         value = given = None if source else self.given
         for step in self.interventions:
             if isinstance(step, Distribution):
-                law, value, source, is_fixed = self._replacement(step), given, None, False
+                distribution, value, source, is_fixed = self._replacement(step), given, None, False
             elif isinstance(step, Mapping):
-                law = IntervenedVector(law, {name: self.subsampled(item, 0) for name, item in step.items()})
-                value = None if value is None else law.overwrite(value)
+                distribution = IntervenedVector(
+                    distribution, {name: self.subsampled(item, 0) for name, item in step.items()}
+                )
+                value = None if value is None else distribution.overwrite(value)
             elif is_function(step) and value is None and source is None:
-                law = Pushforward(self.name, law, step)
+                distribution = Pushforward(self.name, distribution, step)
             else:
                 if source:
-                    value = source.under(law) if is_function(step) else source.like(law)
-                natural = self._natural(law, value)
-                value = intervened_value(self.name, self.subsampled(step, len(law.event_shape)), natural, self.law)
+                    value = source.under(distribution) if is_function(step) else source.like(distribution)
+                natural = self._natural(distribution, value)
+                value = intervened_value(
+                    self.name, self.subsampled(step, len(distribution.event_shape)), natural, self.distribution
+                )
                 # Only the shape is read, or `render_model` would draw the old parents' edges to the children.
                 value = value.expand(broadcast(self.name, value.shape, natural.shape))
                 source, is_fixed = None, True
-        return (law, source.under(law), True) if source else (law, value, is_fixed)
+        return (distribution, source.under(distribution), True) if source else (distribution, value, is_fixed)
 
-    def _natural(self, law: Distribution, value: Tensor | None) -> Tensor:
+    def _natural(self, distribution: Distribution, value: Tensor | None) -> Tensor:
         if value is None:
             # Also when it is not read: the draw keeps later sites' random numbers the same as without the handler.
-            return law.sample()
-        return value.expand(broadcast(self.name, value.shape, self.law.batch_shape + law.event_shape))
+            return distribution.sample()
+        return value.expand(broadcast(self.name, value.shape, self.distribution.batch_shape + distribution.event_shape))
 
-    def _replacement(self, law: Distribution) -> Distribution:
-        if law.event_shape != self.law.event_shape:
+    def _replacement(self, distribution: Distribution) -> Distribution:
+        if distribution.event_shape != self.distribution.event_shape:
             raise ValueError(
-                f"Site {self.name!r} has event shape {tuple(self.law.event_shape)}, "
-                f"but the distribution given for it has {tuple(law.event_shape)}."
+                f"Site {self.name!r} has event shape {tuple(self.distribution.event_shape)}, "
+                f"but the distribution given for it has {tuple(distribution.event_shape)}."
             )
-        rows = self._rows(self.source.like(self.law)) if self.source else self.law.batch_shape
-        rows = broadcast(self.name, rows, self.law.batch_shape)
+        rows = self._rows(self.source.like(self.distribution)) if self.source else self.distribution.batch_shape
+        rows = broadcast(self.name, rows, self.distribution.batch_shape)
         # A batch of distributions is a batch of scenarios, which share their noise.
-        self.shared_dims |= wide_dims(law.batch_shape) - wide_dims(rows)
-        return _expanded(law, broadcast(self.name, law.batch_shape, rows))
+        self.shared_dims |= wide_dims(distribution.batch_shape) - wide_dims(rows)
+        return _expanded(distribution, broadcast(self.name, distribution.batch_shape, rows))
 
-    def _draw(self, law: Distribution) -> Tensor:
-        shared = (self.shared_dims & wide_dims(law.batch_shape)).difference(self.plates)
+    def _draw(self, distribution: Distribution) -> Tensor:
+        shared = (self.shared_dims & wide_dims(distribution.batch_shape)).difference(self.plates)
         if not shared:
-            return law.rsample() if law.has_rsample else law.sample()
-        shape = [1 if dim in shared else law.batch_shape[dim] for dim in range(-len(law.batch_shape), 0)]
-        return from_noise(law, sample_noise(law, torch.Size(shape)))
+            return distribution.rsample() if distribution.has_rsample else distribution.sample()
+        shape = [
+            1 if dim in shared else distribution.batch_shape[dim] for dim in range(-len(distribution.batch_shape), 0)
+        ]
+        return from_noise(distribution, sample_noise(distribution, torch.Size(shape)))
 
     def _rows(self, value: Tensor) -> torch.Size:
-        return value.shape[: max(0, value.dim() - len(self.law.event_shape))]
+        return value.shape[: max(0, value.dim() - len(self.distribution.event_shape))]
 
 
 def wide_dims(shape: torch.Size) -> set[int]:
@@ -172,5 +180,5 @@ def wide_dims(shape: torch.Size) -> set[int]:
     return {dim for dim in range(-len(shape), 0) if shape[dim] != 1}
 
 
-def _expanded(law: Distribution, shape: torch.Size) -> Distribution:
-    return law if law.batch_shape == shape else law.expand(shape)
+def _expanded(distribution: Distribution, shape: torch.Size) -> Distribution:
+    return distribution if distribution.batch_shape == shape else distribution.expand(shape)

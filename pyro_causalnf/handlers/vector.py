@@ -11,7 +11,7 @@ from torch.distributions import Distribution, biject_to, constraints, transform_
 from pyro_causalnf.errors import unknown
 from pyro_causalnf.flows.triangular import Edits
 from pyro_causalnf.handlers.columns import ColumnDistribution, column_log_probs, generate, graph_of, with_column
-from pyro_causalnf.handlers.interventions import Intervention, intervened_value, is_function
+from pyro_causalnf.interventions import Intervention, intervened_value, is_function
 from pyro_causalnf.noise import sample_noise, to_noise
 
 __all__ = ["IntervenedVector"]
@@ -85,8 +85,12 @@ class IntervenedVector(ColumnDistribution):
         value = self._with_set_values(value)
         terms = column_log_probs(self.natural, value)
         for column, name in self.by_column.items():
-            law = self.interventions[name]
-            term = law.log_prob(value[..., column]) if isinstance(law, Distribution) else terms.new_zeros(())
+            distribution = self.interventions[name]
+            term = (
+                distribution.log_prob(value[..., column])
+                if isinstance(distribution, Distribution)
+                else terms.new_zeros(())
+            )
             terms = with_column(terms, column, term)
         return terms
 

@@ -2,36 +2,67 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
 
 from pyro.distributions import TorchDistribution
 from torch import Tensor, nn
 
 from pyro_causalnf.mechanisms.domain import Domain
 
-__all__ = ["Mechanism"]
+__all__ = ["BuiltInMechanism", "Mechanism", "Values"]
+
+Values = Mapping[str, Tensor]
+"""A tensor per node."""
 
 
 class Mechanism(nn.Module, ABC):
-    """Maps the values of a node's parents to the node's distribution.
+    """Maps the values of a node's parents to the node's distribution. Subclass it and write `forward`.
 
     The distribution scores a value (`log_prob`), and maps noise to a value and back (`pyro_causalnf.noise`).
 
     Attributes:
         parents: The names of the nodes it reads.
-        domain: The values it can give.
+        domain: The values it can give, and their shape.
+        learner: What fitted it to data, and can fit it again. None means that the user states it, so no estimator
+            corrects or refits it.
         history: The steps of its fit, each with the log-density per row that it reached.
+        is_pure: Whether `forward` makes no Pyro statements, so that it may be put off or skipped.
+        support_is_inferred: Whether its bounds were read from data. An intervention may cross such bounds.
+
+    >>> import pyro.distributions as dist, torch
+    >>> class Doubling(Mechanism):
+    ...     def forward(self, values):
+    ...         return dist.Normal(2 * values["x"], 1.0)
+    >>> Doubling(["x"], Domain())({"x": torch.tensor(3.0)}).mean
+    tensor(6.)
     """
+
+    is_pure: ClassVar[bool] = False
+    support_is_inferred: ClassVar[bool] = False
+    saved_attributes: ClassVar[tuple[str, ...]] = ("history", "learner")
 
     def __init__(self, parents: Sequence[str], domain: Domain) -> None:
         super().__init__()
         self.parents = tuple(parents)
         self.domain = domain
-        self.history: list[tuple[str, float]] = []
+        self.learner: Any = None
+        self.history: tuple[tuple[str, float], ...] = ()
 
     @abstractmethod
-    def forward(self, values: Mapping[str, Tensor]) -> TorchDistribution:
-        """Read the parents, and nothing else, from `values`; their shapes broadcast to the batch shape."""
+    def forward(self, values: Values) -> TorchDistribution:
+        """Return the node's distribution. Read only the parents from `values`; their batch shapes broadcast."""
+
+    def counterfactual_shortcut(self, value: Tensor, factual: Values, world: Values) -> Tensor | None:
+        """Return the value that the same noise gives under the parents in `world`, or None if there is no quick way."""
+        return None
 
     def describe(self) -> str:
-        """Say in a few words what form the mechanism has."""
+        """Return a few words on the mechanism's form, for `summary()`."""
         return type(self).__name__
+
+
+class BuiltInMechanism(Mechanism):
+    """A mechanism that one of the package's learners builds from a column's domain."""
+
+    is_pure = True
+    support_is_inferred = True

@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 
 from pyro_causalnf.mechanisms.memo import constant
+from pyro_causalnf.saving import saved_as
 
 __all__ = ["Domain", "nearest_codes"]
 
 
+@saved_as("Domain")
 @dataclass(frozen=True)
 class Domain:
     """The values a node can take, as numbers in the data's own units.
@@ -23,6 +25,10 @@ class Domain:
         levels: The increasing values of an ordinal node, or the codes 0, 1, ... of a categorical one.
         atoms: Values of a continuous or integer node that hold a mass of their own, such as zero earnings.
             An atom may lie on a bound.
+        shape: The shape of one row's value. A table's column has none.
+
+    >>> Domain(lower=0, atoms=(0,)).discrete
+    True
     """
 
     kind: Literal["continuous", "integer", "ordinal", "categorical"] = "continuous"
@@ -30,6 +36,7 @@ class Domain:
     upper: float = math.inf
     levels: tuple[float, ...] = ()
     atoms: tuple[float, ...] = ()
+    shape: tuple[int, ...] = ()
 
     @property
     def discrete(self) -> bool:

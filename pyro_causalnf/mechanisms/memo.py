@@ -10,8 +10,6 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from pyro_causalnf.mechanisms.part import Part
-
 __all__ = ["constant", "until_changed"]
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
@@ -63,7 +61,7 @@ def until_changed(derive: Callable[[ModuleT], T]) -> Callable[[ModuleT], T]:
         entry = kept.get(module)
         if entry is not None and entry[0].holds():
             return entry[1]
-        weights = (part.weight for part in module.modules() if isinstance(part, Part))
+        weights = (member.weight for member in module.modules() if hasattr(member, "weight"))
         if not all(type(weight) is nn.Parameter and weight.is_cpu and not weight.requires_grad for weight in weights):
             return derive(module)
         with torch.inference_mode(False):

@@ -2,8 +2,8 @@
 
 # Importing these modules registers their rules.
 from pyro_causalnf.noise import discrete, location_scale, quantile  # noqa: F401
-from pyro_causalnf.noise.exact import keep_where
+from pyro_causalnf.noise.counterfactual import Factual
 from pyro_causalnf.noise.protocol import StructuralDistribution, from_noise, sample_noise, to_noise
 from pyro_causalnf.noise.wrappers import unwrapped
 
-__all__ = ["StructuralDistribution", "from_noise", "keep_where", "sample_noise", "to_noise", "unwrapped"]
+__all__ = ["Factual", "StructuralDistribution", "from_noise", "sample_noise", "to_noise", "unwrapped"]

@@ -1,6 +1,6 @@
 """A node's distribution that is computed only if something needs it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property, reduce
 from typing import Any, ClassVar
 
@@ -14,44 +14,58 @@ __all__ = ["Deferred"]
 
 
 class Deferred(TorchDistribution):
-    """Stands for `mechanism(parents)`, a distribution of one number per row of the parents."""
+    """Stands for `mechanism(parents)`. Making one costs next to nothing.
+
+    Args:
+        mechanism: A `Mechanism`.
+        parents: Its parents' values.
+        event_dims: The number of event dimensions of each parent that has any.
+        rows: A batch shape to broadcast to.
+    """
 
     arg_constraints: ClassVar[dict[str, constraints.Constraint]] = {}
+    _validate_args = False
 
     def __init__(
-        self, mechanism: Callable[[Mapping[str, Tensor]], Any], parents: Mapping[str, Tensor], rows: Sequence[int] = ()
+        self, mechanism: Any, parents: Mapping[str, Tensor], event_dims: Mapping[str, int], rows: Sequence[int] = ()
     ) -> None:
+        self.mechanism, self.parents, self._event_dims, self._rows = mechanism, parents, event_dims, rows
+        self._event_shape = torch.Size(mechanism.domain.shape)
+
+    @cached_property
+    def _batch_shape(self) -> torch.Size:  # type: ignore[override]
         # NumPy's, because torch's takes a third of a second to import sympy.
-        shape = np.broadcast_shapes(tuple(rows), *(value.shape for value in parents.values()))
-        super().__init__(torch.Size(shape), validate_args=False)
-        self.mechanism, self.parents = mechanism, parents
+        shapes = (value.shape[: self._batch_dims(name)] for name, value in self.parents.items())
+        return torch.Size(np.broadcast_shapes(tuple(self._rows), *shapes))
 
     @cached_property
     def base_dist(self) -> TorchDistribution:
-        law = self.mechanism(self.parents)
-        return (
-            law
-            if law.batch_shape == self.batch_shape
-            else law.expand(np.broadcast_shapes(law.batch_shape, self.batch_shape))
-        )
+        computed = self.mechanism(self.parents)
+        if computed.batch_shape == self.batch_shape:
+            return computed
+        return computed.expand(np.broadcast_shapes(computed.batch_shape, self.batch_shape))
 
     @cached_property
     def first_row(self) -> TorchDistribution:
-        """The distribution at one row: enough for its support and the law of its noise."""
+        """The distribution at one row: enough for its support and the distribution of its noise."""
         if self.batch_shape.numel() == 1:
             return self.base_dist
-        return self.mechanism({name: value[(slice(1),) * value.dim()] for name, value in self.parents.items()})
+        return self.mechanism({name: x[(slice(1),) * self._batch_dims(name)] for name, x in self.parents.items()})
 
-    def moved_from(self, other: "Deferred") -> Tensor | None:
-        """Mark the rows whose parents differ from the other's. Returns None if they are the very same tensors."""
-        moved = [
-            value != other.parents[name] for name, value in self.parents.items() if value is not other.parents[name]
+    def same_parents(self, other: "Deferred") -> Tensor | None:
+        """Mark the rows whose parents equal the other's. Returns None if they are the very same tensors."""
+        same = [
+            (x == other.parents[name]).flatten(-dims).all(-1)
+            if (dims := self._event_dims.get(name))
+            else x == other.parents[name]
+            for name, x in self.parents.items()
+            if x is not other.parents[name]
         ]
-        return reduce(torch.logical_or, moved) if moved else None
+        return reduce(torch.logical_and, same) if same else None
 
     @cached_property
     def has_rsample(self) -> bool:  # type: ignore[override]
-        return self.first_row.has_rsample
+        return not self.mechanism.domain.discrete if self.mechanism.is_pure else self.first_row.has_rsample
 
     @property
     def support(self) -> constraints.Constraint | None:
@@ -60,9 +74,7 @@ class Deferred(TorchDistribution):
     def expand(self, batch_shape: Sequence[int], _instance: None = None) -> "Deferred":
         if batch_shape == self.batch_shape:
             return self
-        expanded = Deferred(self.mechanism, self.parents, batch_shape)
-        # Every plate asks both for this, and it may have been worked out from the first row.
-        expanded.has_rsample = self.has_rsample
+        expanded = Deferred(self.mechanism, self.parents, self._event_dims, batch_shape)
         if "first_row" in vars(self):
             expanded.first_row = self.first_row
         return expanded
@@ -75,3 +87,6 @@ class Deferred(TorchDistribution):
 
     def log_prob(self, value: Tensor) -> Tensor:
         return self.base_dist.log_prob(value)
+
+    def _batch_dims(self, parent: str) -> int:
+        return self.parents[parent].dim() - self._event_dims.get(parent, 0)

@@ -15,6 +15,7 @@ from torch.distributions.utils import probs_to_logits
 from pyro_causalnf.noise.normal import FAR, normal_between, normal_quantile
 from pyro_causalnf.noise.protocol import from_noise, sample_noise, to_noise
 from pyro_causalnf.noise.special import on_cpu
+from pyro_causalnf.seeding import normal, uniform
 
 __all__: list[str] = []
 
@@ -22,11 +23,11 @@ __all__: list[str] = []
 @sample_noise.register(Bernoulli)
 @sample_noise.register(Poisson)
 def _(distribution: Bernoulli | Poisson, shape: torch.Size) -> Tensor:
-    return torch.randn(shape, dtype=torch.float64, device=distribution.mean.device)
+    return normal(shape, distribution.mean.new_empty((), dtype=torch.float64))
 
 
 def _draw_between(low: Tensor, high: Tensor) -> Tensor:
-    return normal_between(low, high, torch.rand_like(low)).detach()
+    return normal_between(low, high, uniform(low.shape, low)).detach()
 
 
 def _threshold(distribution: Bernoulli) -> Tensor:
@@ -84,7 +85,7 @@ def _logits(distribution: Categorical) -> Tensor:
 
 
 def _exponentials(shape: tuple[int, ...], like: Tensor) -> Tensor:
-    return torch.rand(shape, dtype=torch.float64, device=like.device).clamp_(min=1e-300).log_().neg_()
+    return uniform(shape, like.new_empty((), dtype=torch.float64)).clamp_(min=1e-300).log_().neg_()
 
 
 @sample_noise.register

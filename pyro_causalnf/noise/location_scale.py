@@ -35,11 +35,11 @@ def _register(
 
 
 for _family in (dist.Normal, dist.Laplace, dist.Cauchy, dist.Gumbel, pyro.distributions.Logistic):
-    _register(_family, _family, lambda law: (law.loc, law.scale))
-_register(dist.Uniform, dist.Uniform, lambda law: (law.low, law.high - law.low))
-_register(dist.Exponential, lambda _, one: dist.Exponential(one), lambda law: (0.0, 1 / law.rate))
-_register(dist.HalfNormal, lambda _, one: dist.HalfNormal(one), lambda law: (0.0, law.scale))
-_register(dist.HalfCauchy, lambda _, one: dist.HalfCauchy(one), lambda law: (0.0, law.scale))
+    _register(_family, _family, lambda distribution: (distribution.loc, distribution.scale))
+_register(dist.Uniform, dist.Uniform, lambda distribution: (distribution.low, distribution.high - distribution.low))
+_register(dist.Exponential, lambda _, one: dist.Exponential(one), lambda distribution: (0.0, 1 / distribution.rate))
+_register(dist.HalfNormal, lambda _, one: dist.HalfNormal(one), lambda distribution: (0.0, distribution.scale))
+_register(dist.HalfCauchy, lambda _, one: dist.HalfCauchy(one), lambda distribution: (0.0, distribution.scale))
 
 
 @sample_noise.register

@@ -23,7 +23,7 @@ def _unregistered(distribution: Distribution) -> NoReturn:
 
 @singledispatch
 def sample_noise(distribution: Distribution, shape: torch.Size) -> Tensor:
-    """Draw noise for values of batch shape `shape`. Its law never depends on the parents."""
+    """Draw noise for values of batch shape `shape`. Its distribution never depends on the parents."""
     _unregistered(distribution)
 
 

@@ -12,7 +12,7 @@ from torch.distributions import Distribution, Independent, Transform, Transforme
 from pyro_causalnf.noise.deferred import Deferred
 from pyro_causalnf.noise.protocol import from_noise, sample_noise, to_noise
 
-__all__ = ["specimen", "unwrapped"]
+__all__ = ["representative", "unwrapped"]
 
 
 def unwrapped(distribution: Any) -> Distribution:
@@ -27,7 +27,7 @@ def unwrapped(distribution: Any) -> Distribution:
     return TransformedDistribution(inner.base, inner.transform.inv, validate_args=False) if is_flow else inner
 
 
-def specimen(distribution: Any) -> Distribution:
+def representative(distribution: Any) -> Distribution:
     """Return an unwrapped distribution of the same family and support, without computing a deferred one in full."""
     return unwrapped(distribution.first_row if isinstance(distribution, Deferred) else distribution)
 

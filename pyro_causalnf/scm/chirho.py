@@ -9,8 +9,8 @@ from pyro.poutine.messenger import Messenger
 from torch import Tensor
 from torch.distributions import Transform, constraints
 
-from pyro_causalnf.mechanisms.numeric import Continuous
-from pyro_causalnf.mechanisms.scalar import ScalarDistribution
+from pyro_causalnf.mechanisms.scalar.distribution import ScalarDistribution
+from pyro_causalnf.mechanisms.scalar.numeric import Continuous
 
 __all__ = ["ChiRhoAdapter"]
 
@@ -24,13 +24,15 @@ class ChiRhoAdapter(Messenger):
             msg["args"] = (natural, *(_cast(action, natural) for action in actions))
 
     def _pyro_observe(self, msg: Any) -> None:
-        law, *values = msg["args"]
-        if isinstance(law, ScalarDistribution):
-            values = [_cast(value, law.like) if not callable(value) else value for value in values]
-        if isinstance(law, Continuous):
+        distribution, *values = msg["args"]
+        if isinstance(distribution, ScalarDistribution):
+            values = [_cast(value, distribution.like) if not callable(value) else value for value in values]
+        if isinstance(distribution, Continuous):
             # ChiRho carries noise from the factual world to the others only for a TransformedDistribution.
-            law = TransformedDistribution(Normal(law.like.new_zeros(()), 1.0), [_Equation(law)], validate_args=False)
-        msg["args"] = (law, *values)
+            distribution = TransformedDistribution(
+                Normal(distribution.like.new_zeros(()), 1.0), [_Equation(distribution)], validate_args=False
+            )
+        msg["args"] = (distribution, *values)
 
 
 class _Equation(Transform):
@@ -39,21 +41,21 @@ class _Equation(Transform):
     bijective = True
     sign = 1
 
-    def __init__(self, law: Continuous) -> None:
+    def __init__(self, distribution: Continuous) -> None:
         super().__init__()
-        self.law = law
+        self.distribution = distribution
 
     def _call(self, noise: Tensor) -> Tensor:
-        return self.law.from_noise(noise)
+        return self.distribution.from_noise(noise)
 
     def _inverse(self, value: Tensor) -> Tensor:
-        return self.law.to_noise(value)
+        return self.distribution.to_noise(value)
 
     def log_abs_det_jacobian(self, x: Tensor, y: Tensor) -> Tensor:
-        return -self.law.normalise(y)[1]
+        return -self.distribution.normalise(y)[1]
 
     def forward_shape(self, shape: Sequence[int]) -> torch.Size:
-        return torch.broadcast_shapes(shape, self.law.batch_shape)
+        return torch.broadcast_shapes(shape, self.distribution.batch_shape)
 
     inverse_shape = forward_shape
 

@@ -17,6 +17,8 @@ __all__ = ["FlowMechanism"]
 class FlowMechanism(Mechanism):
     """Shares the flow's weights, so it follows the flow's training."""
 
+    is_pure = True
+
     def __init__(self, flow: CausalFlow, column: int) -> None:
         super().__init__([str(parent) for parent in flow.graph.parents(flow.nodes[column])], Domain())
         self.flow, self.column = flow, column

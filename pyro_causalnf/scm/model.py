@@ -4,21 +4,19 @@ from collections.abc import Mapping
 from typing import Self
 
 import pyro
-from pyro.nn import PyroModule
-from torch import Tensor, nn
+from torch import Tensor
 
 from pyro_causalnf.flows import CausalFlow, TriangularTransform
 from pyro_causalnf.graph import CausalGraph, GraphLike, as_graph
-from pyro_causalnf.handlers.interventions import as_tensor
 from pyro_causalnf.handlers.queries import outlook
-from pyro_causalnf.mechanisms import Domain, Mechanism
-from pyro_causalnf.mechanisms.twins import can_carry
-from pyro_causalnf.noise.deferred import Deferred
+from pyro_causalnf.interventions import as_tensor
+from pyro_causalnf.mechanisms import Domain, Mechanism, Values
+from pyro_causalnf.mechanisms.written import Equation, WrittenMechanism
 from pyro_causalnf.scm.chirho import ChiRhoAdapter
+from pyro_causalnf.scm.evaluator import evaluate
 from pyro_causalnf.scm.flow_nodes import FlowMechanism
 from pyro_causalnf.scm.sweeps import MechanismGraph
 from pyro_causalnf.scm.views import JointDistribution, ModelTransform
-from pyro_causalnf.scm.written import Equation, WrittenMechanism
 
 __all__ = ["StructuralModel"]
 
@@ -60,19 +58,15 @@ class StructuralModel(MechanismGraph):
         ahead = outlook()
         if targets := [name for name in ahead.targets if name in self._index]:
             self.graph.check_intervention(targets)
-        values: dict[str, Tensor] = {}
+
+        def sample_site(node: str, world: Values, _: bool) -> Tensor:
+            mechanism = self.mechanism(node)
+            may_wait = ahead.is_counterfactual and mechanism.is_pure
+            value = pyro.sample(node, self.deferred(node, world) if may_wait else mechanism(world))
+            return value if isinstance(value, Tensor) else as_tensor(node, value, self.device)
+
         with ChiRhoAdapter():
-            for node, mechanism in zip(self.nodes, map(self.mechanism, self.nodes), strict=True):
-                # A hand-written mechanism may hold sample statements of its own, which cannot wait.
-                if ahead.is_counterfactual and not isinstance(mechanism, WrittenMechanism | PyroModule):
-                    law = Deferred(mechanism, {parent: values[parent] for parent in mechanism.parents})
-                    if can_carry(mechanism):
-                        law.has_rsample = True
-                else:
-                    law = mechanism(values)
-                value = pyro.sample(node, law)
-                values[node] = value if isinstance(value, Tensor) else as_tensor(node, value, self.device)
-        return values
+            return evaluate(self, self.nodes, sample_site)
 
     def replace(self, name: str, mechanism: Mechanism | Equation, domain: Domain | None = None) -> Self:
         """Return a model with another mechanism at one node. It shares the rest with this one, which is unchanged.
@@ -87,7 +81,7 @@ class StructuralModel(MechanismGraph):
         # `copy.copy` would prepare the weights for pickling, which undoes `register_weights` in the middle of a step.
         model = object.__new__(type(self))
         vars(model).update(vars(self), _modules=dict(self._modules))
-        model.mechanisms = nn.ModuleList(new if node == name else self.mechanism(node) for node in self.nodes)
+        model._hold({node: new if node == name else self.mechanism(node) for node in self.nodes})
         return model
 
     def joint(self) -> JointDistribution:

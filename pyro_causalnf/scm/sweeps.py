@@ -1,7 +1,6 @@
 """Causal queries as single passes over a graph's mechanisms: plain tensors, no effect handlers."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from functools import reduce
 from itertools import chain
 from typing import Any, cast
 
@@ -12,18 +11,13 @@ from torch.distributions import Distribution
 from pyro_causalnf.errors import listing, unknown
 from pyro_causalnf.flows.pickling import PicklableModule
 from pyro_causalnf.graph import GraphLike, as_graph
-from pyro_causalnf.handlers.interventions import Intervention, as_tensor, broadcast, intervened_value, is_function
-from pyro_causalnf.mechanisms import Mechanism
-from pyro_causalnf.mechanisms.leaf import Leaf
-from pyro_causalnf.mechanisms.twins import can_carry, carry
-from pyro_causalnf.noise import from_noise, keep_where, sample_noise, to_noise
+from pyro_causalnf.interventions import as_tensor, broadcast, intervened_value, is_function
+from pyro_causalnf.mechanisms import Mechanism, Values
+from pyro_causalnf.noise import sample_noise, to_noise
 from pyro_causalnf.noise.deferred import Deferred
-from pyro_causalnf.scm.written import WrittenMechanism
+from pyro_causalnf.scm.evaluator import Do, evaluate, from_factual, from_noises
 
 __all__ = ["MechanismGraph"]
-
-Values = Mapping[str, Tensor]
-Do = Mapping[str, Intervention]
 
 
 class MechanismGraph(PicklableModule):
@@ -48,14 +42,20 @@ class MechanismGraph(PicklableModule):
             raise ValueError(f"Every node needs a mechanism, but there is none for {listing(missing)}.")
         for node, mechanism in mechanisms.items():
             self._check_parents(node, mechanism)
-        self.mechanisms = nn.ModuleList(mechanisms[node] for node in self.nodes)
+        self._hold(mechanisms)
 
     @property
     def device(self) -> torch.device:
         """Where the weights are."""
-        if self.nodes and isinstance(first := self.mechanism(self.nodes[0]), Leaf):
-            return first.inputs.centre.device
-        return next((tensor.device for tensor in chain(self.parameters(), self.buffers())), torch.device("cpu"))
+        # Far quicker than listing `parameters()`, which every query would do.
+        members: list[Any] = list(reversed(self.mechanisms._modules.values()))
+        while members:
+            member = members.pop()
+            for tensor in chain(member._buffers.values(), member._parameters.values()):
+                if tensor is not None:
+                    return tensor.device
+            members += filter(None, reversed(member._modules.values()))
+        return torch.device("cpu")
 
     def mechanism(self, name: str) -> Mechanism:
         """Return a node's mechanism: a module that maps a dict of its parents' values to its distribution."""
@@ -86,21 +86,22 @@ class MechanismGraph(PicklableModule):
         self._known([*do, *noise])
         size = torch.Size([shape] if isinstance(shape, int) else shape)
         wanted = self.nodes if outputs is None else self._known(outputs)
-        values: dict[str, Tensor] = {}
-        for node in self._upstream(wanted, cut=()):
-            cut = node in do and not is_function(do[node])
-            law = self._one_row_law(node, values) if cut else self.mechanism(node)(values)
-            drawn = noise[node] if node in noise else sample_noise(law, size)
-            natural = _stand_in(law, drawn, size) if cut else from_noise(law, drawn)
-            values[node] = self._intervene(node, do[node], natural, values) if node in do else natural
-        return _aligned(values, wanted, size)
+
+        def draw(node: str, distribution: Distribution) -> Tensor:
+            return noise[node] if node in noise else sample_noise(distribution, size)
+
+        values = evaluate(self, self.upstream(wanted), from_noises(self, draw, size), do=do)
+        return self._aligned(values, wanted, size)
 
     def infer_noise(self, values: Values, nodes: Iterable[str] | None = None) -> dict[str, Tensor]:
         """Abduct the noise of `nodes` (default: all) from the values of them and their parents.
 
         The noise of a discrete value is drawn from its posterior.
         """
-        return {node: self._abduct(node, values) for node in (self.nodes if nodes is None else self._known(nodes))}
+        nodes = self.nodes if nodes is None else self._known(nodes)
+        return {
+            node: to_noise(self.mechanism(node)(self._parents(node, values)), self.read(values, node)) for node in nodes
+        }
 
     def affected(self, do: Do, outputs: Iterable[str] | None = None) -> tuple[str, ...]:
         """Return the nodes that `propagate` recomputes from their noise, in topological order."""
@@ -121,24 +122,13 @@ class MechanismGraph(PicklableModule):
                 `infer_noise(values, affected(do, outputs))`. What is missing is abducted here.
             outputs: Compute and return only these nodes. The default is all.
         """
-        noise = noise or {}
         wanted = self.nodes if outputs is None else self._known(outputs)
-        world = dict(values)
-        kept: dict[str, Tensor] = {}
-        for node in self._changing(do, wanted):
-            mechanism = self.mechanism(node)
-            value = factual = self._read(values, node)
-            causes = [kept[parent] for parent in mechanism.parents if parent in kept]
-            if causes and (node not in do or is_function(do[node])):
-                if node not in noise and can_carry(mechanism):
-                    value = carry(mechanism, factual, self._parents(node, values), self._parents(node, world))
-                else:
-                    value = from_noise(mechanism(world), noise[node] if node in noise else self._abduct(node, values))
-                value = keep_where(reduce(torch.logical_and, causes), factual, value)
-            if node in do:
-                value = self._intervene(node, do[node], value if value.is_floating_point() else value.double(), world)
-            world[node], kept[node] = value, value == factual
-        return _aligned({node: self._read(world, node) for node in (*wanted, *kept)}, wanted, _shape(values))
+        values = {node: as_tensor(node, value) for node, value in values.items()}
+        changing = self._changing(do, wanted)
+        world = evaluate(self, changing, from_factual(self, values, noise or {}), values, do)
+        return self._aligned(
+            {node: self.read(world, node) for node in (*wanted, *changing)}, wanted, self._rows(values)
+        )
 
     def log_probs(self, values: Values, do: Do | None = None) -> dict[str, Tensor]:
         """Return each node's log-density given its parents. Their sum is the joint's.
@@ -152,45 +142,64 @@ class MechanismGraph(PicklableModule):
             if is_function(do[node]):
                 raise ValueError(f"Cannot score the function given for {node!r}. Set it to a value or a distribution.")
             if not isinstance(do[node], Distribution):
-                like = torch.zeros((), dtype=torch.float64, device=self.device).expand(_shape(values))
-                world[node] = self._intervene(node, do[node], like, world)
+                like = torch.zeros((), dtype=torch.float64, device=self.device).expand(
+                    self._rows(values) + self.mechanism(node).domain.shape
+                )
+                world[node] = intervened_value(node, do[node], like, self.settable(node, world))
         terms = {}
         for node in self.nodes:
-            value = self._read(world, node)
-            law = do[node] if node in do else self.mechanism(node)(world)
-            if isinstance(law, Distribution):
-                terms[node] = law.log_prob(value)
+            value = self.read(world, node)
+            distribution = do[node] if node in do else self.mechanism(node)(world)
+            if isinstance(distribution, Distribution):
+                terms[node] = distribution.log_prob(value)
         return terms
 
-    def _abduct(self, node: str, values: Values) -> Tensor:
-        return to_noise(self.mechanism(node)(self._parents(node, values)), self._read(values, node))
+    def deferred(self, node: str, values: Values) -> Deferred:
+        """Return a node's distribution given its parents' values, to be computed when it is needed."""
+        return Deferred(self.mechanism(node), self._parents(node, values), self._event_dims)
+
+    def settable(self, node: str, values: Values) -> Distribution | Sequence[float]:
+        """Return what limits an intervention on a node: its levels, or a distribution with the right support."""
+        mechanism = self.mechanism(node)
+        if mechanism.support_is_inferred or not all(parent in values for parent in mechanism.parents):
+            return mechanism.domain.levels
+        return self.deferred(node, values).first_row
+
+    def _hold(self, mechanisms: Mapping[str, Mechanism]) -> None:
+        self.mechanisms = nn.ModuleList(mechanisms[node] for node in self.nodes)
+        self._event_dims = {node: len(shape) for node in self.nodes if (shape := mechanisms[node].domain.shape)}
 
     def _parents(self, node: str, values: Values) -> dict[str, Tensor]:
-        return {parent: self._read(values, parent) for parent in self.mechanism(node).parents}
+        return {parent: self.read(values, parent) for parent in self.mechanism(node).parents}
 
-    def _intervene(self, node: str, intervention: Intervention, natural: Tensor, values: Values) -> Tensor:
-        mechanism = self.mechanism(node)
-        # A learnt node's bounds are only inferred from data, so they do not bind an intervention.
-        allowed: Distribution | Sequence[float] = mechanism.domain.levels
-        if isinstance(mechanism, WrittenMechanism) and all(parent in values for parent in mechanism.parents):
-            allowed = self._one_row_law(node, values)
-        return intervened_value(node, intervention, natural, allowed)
+    def _rows(self, values: Values) -> torch.Size:
+        """Return the batch shape that the values broadcast to."""
+        rows = torch.Size()
+        for node, value in values.items():
+            rows = broadcast(node, getattr(value, "shape", ())[: -self._event_dims.get(node, 0) or None], rows)
+        return rows
 
-    def _one_row_law(self, node: str, values: Values) -> Distribution:
-        """Return the node's distribution at the first row: enough for its support and the law of its noise."""
-        return Deferred(self.mechanism(node), self._parents(node, values)).first_row
+    def _aligned(self, values: Values, wanted: Iterable[str], rows: torch.Size) -> dict[str, Tensor]:
+        rows = broadcast("do", self._rows(values), rows)
+        shapes = {
+            node: rows + self.mechanism(node).domain.shape if node in self._event_dims else rows for node in wanted
+        }
+        return {
+            node: values[node] if values[node].shape == shape else values[node].expand(shape)
+            for node, shape in shapes.items()
+        }
 
     def _changing(self, do: Do, outputs: Iterable[str] | None) -> list[str]:
         """List the intervened nodes and their descendants, as far as they bear on the outputs."""
         self._known(do)
         cut = {node for node in do if not is_function(do[node])}
         changing: dict[str, None] = {}
-        for node in self._upstream(self.nodes if outputs is None else self._known(outputs), cut):
+        for node in self.upstream(self.nodes if outputs is None else self._known(outputs), cut):
             if node in do or any(parent in changing for parent in self.mechanism(node).parents):
                 changing[node] = None
         return list(changing)
 
-    def _upstream(self, outputs: Iterable[str], cut: Iterable[str]) -> Sequence[str]:
+    def upstream(self, outputs: Iterable[str], cut: Iterable[str] = ()) -> Sequence[str]:
         """List the outputs and their ancestors, not looking past the nodes in `cut`."""
         needed, cut = set(outputs), set(cut)
         if len(needed) == len(self.nodes):
@@ -214,24 +223,8 @@ class MechanismGraph(PicklableModule):
             )
 
     @staticmethod
-    def _read(values: Values, node: str) -> Tensor:
+    def read(values: Values, node: str) -> Tensor:
+        """Return a node's value, or say that the query lacks it."""
         if node not in values:
             raise KeyError(f"This query needs values for node {node!r}, but got only {listing(values)}.")
         return as_tensor(node, values[node])
-
-
-def _stand_in(law: Distribution, noise: Tensor, size: torch.Size) -> Tensor:
-    """Make zeros with the shape and dtype of the law's values, at the cost of one row."""
-    return from_noise(law, noise[(slice(1),) * min(len(size), noise.dim())]).new_zeros(()).expand(size)
-
-
-def _shape(values: Values) -> torch.Size:
-    shape = torch.Size()
-    for node, value in values.items():
-        shape = broadcast(node, getattr(value, "shape", ()), shape)
-    return shape
-
-
-def _aligned(values: Values, wanted: Iterable[str], rows: torch.Size) -> dict[str, Tensor]:
-    shape = broadcast("do", _shape(values), rows)
-    return {node: values[node] if values[node].shape == shape else values[node].expand(shape) for node in wanted}

@@ -11,7 +11,7 @@ from torch.distributions import Distribution
 from pyro_causalnf.errors import listing
 from pyro_causalnf.flows.triangular import Edits, TriangularTransform
 from pyro_causalnf.handlers.columns import ColumnDistribution
-from pyro_causalnf.mechanisms.numeric import Continuous
+from pyro_causalnf.mechanisms.scalar.numeric import Continuous
 from pyro_causalnf.noise import sample_noise, to_noise
 from pyro_causalnf.scm.sweeps import MechanismGraph
 
@@ -33,7 +33,7 @@ class JointDistribution(ColumnDistribution):
         return _stack(self.model.simulate((*sample_shape, *self.batch_shape)))
 
     def sample_noise(self, shape: torch.Size) -> Tensor:
-        return _side_by_side([sample_noise(law, shape) for law in self._laws], len(shape))
+        return _side_by_side([sample_noise(distribution, shape) for distribution in self._distributions], len(shape))
 
     def to_noise(self, value: Tensor) -> Tensor:
         return _side_by_side(
@@ -42,7 +42,7 @@ class JointDistribution(ColumnDistribution):
 
     def generate(self, noise: Tensor, edits: Edits) -> Tensor:
         rows, nodes = noise.shape[:-1], self.model.nodes
-        events = [sample_noise(law, torch.Size([0])).shape[1:] for law in self._laws]
+        events = [sample_noise(distribution, torch.Size([0])).shape[1:] for distribution in self._distributions]
         parts = noise.split([event.numel() for event in events], -1)
         by_node = {node: part.reshape(rows + event) for node, part, event in zip(nodes, parts, events, strict=True)}
         return _stack(self.model.simulate(rows, {nodes[column]: edits[column] for column in edits}, noise=by_node))
@@ -55,8 +55,8 @@ class JointDistribution(ColumnDistribution):
         return sum(rest, first)
 
     @cached_property
-    def _laws(self) -> list[Distribution]:
-        """Each node's distribution at some one row, for the law of its noise."""
+    def _distributions(self) -> list[Distribution]:
+        """Each node's distribution at some one row, for the distribution of its noise."""
         row = self.model.simulate()
         return [self.model.mechanism(node)(row) for node in self.model.nodes]
 
@@ -92,14 +92,14 @@ class ModelTransform(TriangularTransform, TransformModule):
         return _stack(self.model.simulate(u.shape[:-1], do, noise=_unstack(nodes, u)))
 
 
-def _normalize(law: Distribution, value: Tensor) -> tuple[Tensor, Tensor]:
+def _normalize(distribution: Distribution, value: Tensor) -> tuple[Tensor, Tensor]:
     """Return a value's noise and the log of its slope."""
-    if isinstance(law, Continuous):
-        return law.normalise(value)
+    if isinstance(distribution, Continuous):
+        return distribution.normalise(value)
     keep_graph = torch.is_grad_enabled()
     with torch.enable_grad():
         value = value.clone().requires_grad_()
-        noise = to_noise(law, value)
+        noise = to_noise(distribution, value)
         (slope,) = torch.autograd.grad(noise.sum(), value, create_graph=keep_graph)
     return noise, slope.abs().log()
 

@@ -9,17 +9,17 @@ import torch
 
 from pyro_causalnf.errors import listing, unknown, warn
 from pyro_causalnf.graph import CausalGraph
+from pyro_causalnf.learning.checkpoint import Checkpoint
+from pyro_causalnf.learning.cluster import Cluster
+from pyro_causalnf.learning.trainer import Trainer
 from pyro_causalnf.mechanisms import Mechanism
+from pyro_causalnf.observations import Observations
 from pyro_causalnf.seeding import seeded
 from pyro_causalnf.tables.columns import Kind
 from pyro_causalnf.tables.frames import Table, backend_of, named_columns, to_pandas
 from pyro_causalnf.tables.schema import Schema
 from pyro_causalnf.tables.streams import Stream, survey
 from pyro_causalnf.tables.study import Setup, Study, is_label
-from pyro_causalnf.training.checkpoint import Checkpoint
-from pyro_causalnf.training.cluster import Cluster
-from pyro_causalnf.training.dataset import Dataset
-from pyro_causalnf.training.trainer import Trainer
 
 __all__ = ["TableFit"]
 
@@ -56,7 +56,7 @@ class TableFit:
         trainer = self._trainer(schema)
         mechanisms = cluster.from_first(lambda: trainer.fit(sample))
 
-        def batches() -> Iterator[Dataset]:
+        def batches() -> Iterator[Observations]:
             count = 0
             for frame in stream:
                 count += len(frame)
@@ -70,7 +70,7 @@ class TableFit:
 
         return self._parts(trainer.refit(mechanisms, batches(), cluster), schema, found.rows)
 
-    def _prepare(self, frame: pd.DataFrame, backend: str) -> tuple[Schema, Dataset]:
+    def _prepare(self, frame: pd.DataFrame, backend: str) -> tuple[Schema, Observations]:
         if not len(frame):
             raise ValueError("The table is empty: it has no rows to fit. Check the filter or the file it came from.")
         labels = set(map(str, frame.columns))
@@ -129,12 +129,12 @@ def _why_absent(frame: pd.DataFrame, absent: list[Any]) -> str:
     return "If a node was never measured, say so with graph.with_unobserved([...])."
 
 
-def _warn_if_thin(graph: CausalGraph, data: Dataset) -> None:
+def _warn_if_thin(graph: CausalGraph, data: Observations) -> None:
     count = len(data) if data.weight is None else float(data.weight.sum())
     if count < _FEW_ROWS:
         warn(f"The table counts for only {count:.3g} rows, so the model's answers are little more than guesses.")
         return
-    gaps = data.gaps()
+    gaps = data.missing()
     for cause, effect in ((str(cause), str(effect)) for cause, effect in graph.edges):
         masks = [gaps[node] for node in (cause, effect) if node in gaps]
         if masks and (together := int((~torch.stack(masks).any(0)).sum())) < _FEW_ROWS:

@@ -12,9 +12,9 @@ from pandas.api.types import is_list_like
 from torch import Tensor
 from torch.distributions import Distribution
 
-from pyro_causalnf.handlers.interventions import Intervention, intervened_value, named
+from pyro_causalnf.interventions import Intervention, intervened_value, named
 from pyro_causalnf.mechanisms import Domain
-from pyro_causalnf.mechanisms.levels import over_levels
+from pyro_causalnf.mechanisms.scalar.levels import over_levels
 from pyro_causalnf.tables.columns import Cells, Column, DequantizedColumn, NumericColumn
 from pyro_causalnf.tables.rowwise import per_row
 from pyro_causalnf.tables.schema import Schema

@@ -8,15 +8,15 @@ import torch
 from torch import Tensor
 
 from pyro_causalnf.graph import CausalGraph
-from pyro_causalnf.handlers.interventions import Intervention
+from pyro_causalnf.interventions import Intervention
 from pyro_causalnf.mechanisms import Mechanism
+from pyro_causalnf.observations import Observations, chunks
 from pyro_causalnf.scm import StructuralModel
 from pyro_causalnf.tables.frames import Table, to_pandas
 from pyro_causalnf.tables.interventions import Do, read_do
 from pyro_causalnf.tables.schema import Schema
 from pyro_causalnf.tables.study import Setup, Study
-from pyro_causalnf.tables.support import TELLING_ROWS, telling_rows, warn_if_impossible, warn_if_unsupported
-from pyro_causalnf.training.dataset import Dataset, chunks
+from pyro_causalnf.tables.support import CHECKED_ROWS, rows_to_check, warn_if_impossible, warn_if_unsupported
 
 __all__ = ["TableModel"]
 
@@ -61,7 +61,7 @@ class TableModel(StructuralModel):
         """Turn the `do` of a table query on `data` into one for the handlers and the tensor sweeps."""
         return read_do(self.schema, do, to_pandas(data).index, self.device)
 
-    def dataset(self, data: Table, weights: Any = None, intervened: Any = None) -> Dataset:
+    def dataset(self, data: Table, weights: Any = None, intervened: Any = None) -> Observations:
         """Encode a table as `fit` did. Weights and experiments default to the columns that it named, if present."""
         frame = to_pandas(data)
         weights, intervened = (
@@ -83,9 +83,9 @@ class TableModel(StructuralModel):
         if not (targets := tuple(targets)):
             return
         factual, shape = factual or {}, world[targets[0]].shape
-        if len(shape) != 1 or shape[0] > TELLING_ROWS:
+        if len(shape) != 1 or shape[0] > CHECKED_ROWS:
             world, factual = ({n: v.expand(shape).flatten() for n, v in side.items()} for side in (world, factual))
-            rows = telling_rows(world, targets, TELLING_ROWS)
+            rows = rows_to_check(world, targets, CHECKED_ROWS)
             world, factual = ({node: value[rows] for node, value in side.items()} for side in (world, factual))
         with torch.no_grad():
             warn_if_unsupported(self, self.schema.columns, world, targets, factual)

@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from pyro_causalnf.handlers.interventions import Intervention, is_function
+from pyro_causalnf.inference import complete, marginal_log_prob
+from pyro_causalnf.interventions import Intervention, is_function
+from pyro_causalnf.observations import Observations
 from pyro_causalnf.seeding import seeded
 from pyro_causalnf.tables.columns import Cells, LabelledColumn
 from pyro_causalnf.tables.devices import moved
@@ -19,8 +21,6 @@ from pyro_causalnf.tables.model import TableModel
 from pyro_causalnf.tables.results import Results
 from pyro_causalnf.tables.rowwise import whole_number
 from pyro_causalnf.tables.support import warn_if_impossible
-from pyro_causalnf.training.dataset import Dataset
-from pyro_causalnf.training.gaps import complete, marginal_log_prob
 
 __all__ = ["abduct", "counterfactual", "impute", "log_prob", "sample"]
 
@@ -92,7 +92,7 @@ def counterfactual(
         cells, results = model.schema.find(frame), Results(model, len(frame))
         changing = {*settings, *model.affected(settings)}
         for rows, observed in _encoded_chunks(model, cells):
-            gaps = observed.gaps()
+            gaps = observed.missing()
             factual = complete(model, observed).values if gaps else observed.values
             world = model.propagate(factual, keeping_noise(model.schema, at_rows(settings, rows)))
             results.write(rows, world, (node for node in wanted if node in changing or node in gaps), cells)
@@ -150,28 +150,28 @@ def abduct(model: TableModel, data: Table, *, seed: int | None = None) -> Table:
     return from_pandas(pd.DataFrame(noise.T, frame.index, columns, copy=False), backend_of(data))
 
 
-def _encoded_chunks(model: TableModel, cells: Mapping[str, Cells]) -> Iterator[tuple[slice, Dataset]]:
+def _encoded_chunks(model: TableModel, cells: Mapping[str, Cells]) -> Iterator[tuple[slice, Observations]]:
     count = len(next(iter(cells.values())))
     unnamed, device = model.schema.columns, model.device
     for rows in model.chunks(count):
         values = model.schema.encode({node: column[rows] for node, column in cells.items()})
         if named := warn_if_impossible(unnamed, values):
             unnamed = {node: column for node, column in unnamed.items() if node not in named}
-        yield rows, Dataset(moved(values, device))
+        yield rows, Observations(moved(values, device))
 
 
-def _score(model: TableModel, observed: Dataset, settings: Mapping[str, Intervention]) -> Tensor:
-    if not observed.gaps() or any(map(is_function, settings.values())):
+def _score(model: TableModel, observed: Observations, settings: Mapping[str, Intervention]) -> Tensor:
+    if not observed.missing() or any(map(is_function, settings.values())):
         terms = model.log_probs(observed.values, settings).values()
         return sum(terms, torch.zeros(len(observed), dtype=torch.float64, device=model.device))
     values, excluded = dict(observed.values), {}
     for node, given in settings.items():
         if isinstance(given, Distribution):
-            model = model.replace(node, lambda _, law=given: law)  # type: ignore[misc]
+            model = model.replace(node, lambda _, distribution=given: distribution)  # type: ignore[misc]
         else:
             values[node] = torch.as_tensor(given).expand(len(observed))
             excluded[node] = torch.ones_like(values[node], dtype=torch.bool)
-    return marginal_log_prob(model, Dataset(values, None, excluded))
+    return marginal_log_prob(model, Observations(values, None, excluded))
 
 
 def _noise_labels(model: TableModel, node: str) -> list[Hashable]:

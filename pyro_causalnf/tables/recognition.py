@@ -2,14 +2,14 @@
 
 import numpy as np
 
+from pyro_causalnf.observations import Observations
 from pyro_causalnf.tables.columns import DequantizedColumn
 from pyro_causalnf.tables.model import TableModel
-from pyro_causalnf.training.dataset import Dataset
 
 __all__ = ["is_fitted_table"]
 
 
-def is_fitted_table(model: TableModel, data: Dataset) -> bool:
+def is_fitted_table(model: TableModel, data: Observations) -> bool:
     """Compare rows with all that the model remembers of its own: their number, ranges and shares of levels."""
     if len(data) != model.setup.rows:
         return False

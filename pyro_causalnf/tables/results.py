@@ -13,7 +13,7 @@ from pyro_causalnf.tables.columns import Cells
 from pyro_causalnf.tables.devices import moved
 from pyro_causalnf.tables.frames import as_array, assemble
 from pyro_causalnf.tables.model import TableModel
-from pyro_causalnf.tables.support import TELLING_ROWS, telling_rows, warn_if_unsupported
+from pyro_causalnf.tables.support import CHECKED_ROWS, rows_to_check, warn_if_unsupported
 
 __all__ = ["Results"]
 
@@ -44,9 +44,9 @@ class Results:
         if not targets:
             return
         self._targets = targets
-        if self._count > TELLING_ROWS:
+        if self._count > CHECKED_ROWS:
             share = len(world[next(iter(targets))]) / self._count
-            rows = telling_rows(world, targets, math.ceil(share * TELLING_ROWS))
+            rows = rows_to_check(world, targets, math.ceil(share * CHECKED_ROWS))
             world, factual = ({node: value[rows] for node, value in side.items()} for side in (world, factual))
         self._witnesses.append((world, factual))
 

@@ -9,12 +9,14 @@ from typing import Any
 from torch import Tensor
 
 from pyro_causalnf.graph import CausalGraph
-from pyro_causalnf.mechanisms import Mechanism, from_record, to_record
+from pyro_causalnf.learning.search import Search
+from pyro_causalnf.mechanisms import Mechanism
+from pyro_causalnf.saving import from_record, to_record
+from pyro_causalnf.saving.tensor_file import read_tensor_file, write_tensor_file
 from pyro_causalnf.tables.columns.records import column_from_record, column_to_record
 from pyro_causalnf.tables.model import TableModel
 from pyro_causalnf.tables.schema import Schema
 from pyro_causalnf.tables.study import Setup
-from pyro_causalnf.training.tensor_file import read_tensor_file, write_tensor_file
 
 __all__ = ["FORMAT_VERSION", "read_parts", "save"]
 
@@ -66,5 +68,8 @@ def _parts(record: Any, tensors: Mapping[str, Tensor]) -> tuple[CausalGraph, dic
         str(node): from_record(mechanism, own.get(str(position), {}))
         for position, (node, mechanism) in enumerate(zip(graph.nodes, record["mechanisms"], strict=True))
     }
+    for mechanism, own_record in zip(mechanisms.values(), record["mechanisms"], strict=True):
+        if "learner" not in own_record:
+            mechanism.learner = Search()  # the only one in format 1
     columns = {str(column.label): column for column in map(column_from_record, record["columns"])}
     return graph, mechanisms, Schema(columns, record["backend"]), Setup(**record["setup"])

@@ -10,11 +10,11 @@ import numpy as np
 import pandas as pd
 from pandas.api.types import is_float_dtype, is_numeric_dtype
 
+from pyro_causalnf.learning.cluster import Cluster
+from pyro_causalnf.observations import chunks
 from pyro_causalnf.tables.columns import MAX_LEVELS
 from pyro_causalnf.tables.frames import Table, backend_of, to_pandas
 from pyro_causalnf.tables.study import Study
-from pyro_causalnf.training.cluster import Cluster
-from pyro_causalnf.training.dataset import chunks
 
 __all__ = ["Stream", "Survey", "is_stream", "survey"]
 

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from pyro_causalnf.errors import unknown
+from pyro_causalnf.observations import Observations
+from pyro_causalnf.observations.table import effective_weights
 from pyro_causalnf.tables.columns import is_whole, to_numbers
 from pyro_causalnf.tables.rowwise import per_row
-from pyro_causalnf.training.dataset import Dataset, effective_weights
 
 __all__ = ["Setup", "Study", "is_label"]
 
@@ -65,7 +66,7 @@ class Study:
         weight = None if self.weight is None else self.weight[rows]
         return Study(weight, {node: mask[rows] for node, mask in self.intervened.items()})
 
-    def dataset(self, values: Mapping[str, Tensor], weight_scale: float | None = None) -> Dataset:
+    def dataset(self, values: Mapping[str, Tensor], weight_scale: float | None = None) -> Observations:
         """Attach the study to encoded rows. Weights are multiplied by `weight_scale`, by default a fitting one."""
         device = next(iter(values.values())).device
         excluded = {node: torch.tensor(mask, device=device) for node, mask in self.intervened.items()}
@@ -75,11 +76,11 @@ class Study:
                     f"Column {node!r} is missing in a row where it was set. Fill in the value it was given."
                 )
         if self.weight is None:
-            return Dataset(values, None, excluded)
+            return Observations(values, None, excluded)
         weight = torch.tensor(self.weight, device=device)
         if weight_scale is not None:
-            return Dataset(values, weight * weight_scale, excluded)
-        return Dataset(values, weight if _are_counts(values, self.weight) else effective_weights(weight), excluded)
+            return Observations(values, weight * weight_scale, excluded)
+        return Observations(values, weight if _are_counts(values, self.weight) else effective_weights(weight), excluded)
 
 
 def _are_counts(values: Mapping[str, Tensor], weight: np.ndarray) -> bool:

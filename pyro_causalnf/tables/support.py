@@ -9,13 +9,13 @@ from torch import Tensor
 
 from pyro_causalnf.errors import listing, warn
 from pyro_causalnf.graph import CausalGraph
-from pyro_causalnf.mechanisms.scalar import MonotoneDistribution
+from pyro_causalnf.mechanisms.scalar.distribution import MonotoneDistribution
 from pyro_causalnf.scm import StructuralModel
 from pyro_causalnf.tables.columns import Column, impossible
 
-__all__ = ["TELLING_ROWS", "telling_rows", "warn_if_impossible", "warn_if_unsupported"]
+__all__ = ["CHECKED_ROWS", "rows_to_check", "warn_if_impossible", "warn_if_unsupported"]
 
-TELLING_ROWS = 1000
+CHECKED_ROWS = 1000
 _TOLERATED_SHARE = 0.05
 _FAR = 0.5  # in widths of the data's range
 _RARE_NOISE = 4.0
@@ -25,7 +25,7 @@ _RARE_RATIO = 0.05  # of the level's share, so that a level which is rare everyw
 Values = Mapping[str, Tensor]
 
 
-def telling_rows(world: Values, targets: Collection[str], count: int) -> Tensor | slice:
+def rows_to_check(world: Values, targets: Collection[str], count: int) -> Tensor | slice:
     """Pick about `count` rows evenly, and those where a target is most extreme."""
     column = world[next(iter(targets))]
     if len(column) <= count:
@@ -100,12 +100,14 @@ def _warn_outside(column: Column, values: np.ndarray, count: int) -> bool:
 
 def _warn_no_overlap(model: StructuralModel, column: Column, world: Values, moved: Tensor) -> None:
     mechanism, value = model.mechanism(str(column.label)), world[str(column.label)]
-    law = mechanism(world)
+    distribution = mechanism(world)
     if column.shares:
         codes = column.domain.codes(value)
-        rare = law.log_prob(value).exp() < (_RARE_RATIO * value.new_tensor(column.shares)[codes]).clamp(max=_RARE_LEVEL)
-    elif isinstance(law, MonotoneDistribution):
-        low, high = law.noise_interval(value)
+        rare = distribution.log_prob(value).exp() < (_RARE_RATIO * value.new_tensor(column.shares)[codes]).clamp(
+            max=_RARE_LEVEL
+        )
+    elif isinstance(distribution, MonotoneDistribution):
+        low, high = distribution.noise_interval(value)
         rare = (low > _RARE_NOISE) | (high < -_RARE_NOISE)
     else:
         return

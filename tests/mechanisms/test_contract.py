@@ -12,10 +12,13 @@ import torch
 from pyro import distributions as dist
 from pyro.infer import Trace_ELBO
 
-from pyro_causalnf.mechanisms import Domain, draw_mechanism, from_record, to_record
+from pyro_causalnf.learning.search import fit_mechanism, refit_mechanism
+from pyro_causalnf.mechanisms import Domain
+from pyro_causalnf.mechanisms.scalar.regression import draw_mechanism
 from pyro_causalnf.noise import from_noise, sample_noise, to_noise
+from pyro_causalnf.observations import Rows
+from pyro_causalnf.saving import from_record, to_record
 from pyro_causalnf.seeding import seeded
-from pyro_causalnf.training.node import Rows, fit_mechanism, refit_mechanism
 
 ROWS = 3000
 PARENTS = {"a": Domain(), "g": Domain("categorical", levels=(0.0, 1.0, 2.0))}

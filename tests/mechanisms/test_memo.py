@@ -7,11 +7,12 @@ import weakref
 import pytest
 import torch
 
+from pyro_causalnf.learning.search import fit_mechanism
 from pyro_causalnf.mechanisms import Domain
-from pyro_causalnf.mechanisms.regressor import Regressor
-from pyro_causalnf.mechanisms.terms import Ridges
+from pyro_causalnf.mechanisms.scalar.regressor import Regressor
+from pyro_causalnf.mechanisms.scalar.terms import HiddenUnits
+from pyro_causalnf.observations import Rows
 from pyro_causalnf.seeding import seeded
-from pyro_causalnf.training.node import Rows, fit_mechanism
 
 with seeded(0):
     X = torch.randn(2000).double()
@@ -45,7 +46,7 @@ CHANGES = {
     "new member": lambda m: setattr(m, "log_scale", Regressor.constant(X[0]).requires_grad_(False)),
     "first of its kind": lambda m: setattr(m, "skew", Regressor.constant(X[0]).requires_grad_(False)),
     "dropped member": lambda m: setattr(m, "shape", None),
-    "new term": lambda m: m.location.terms.append(Ridges(X[:1], X[:1], X[None, :1], X[:1]).requires_grad_(False)),
+    "new term": lambda m: m.location.terms.append(HiddenUnits(X[:1], X[:1], X[None, :1], X[:1]).requires_grad_(False)),
     "single precision": lambda m: m.float(),
     "double precision": lambda m: m.double(),
 }

@@ -45,7 +45,7 @@ def test_fits_are_repeatable_and_touch_nothing_global(chain, local_params):
 
 
 def test_threads_do_not_change_the_fit(mixed, mixed_graph, mixed_model, monkeypatch):
-    monkeypatch.setattr("pyro_causalnf.training.cores._ROWS_FOR_THREADS", (0,))
+    monkeypatch.setattr("pyro_causalnf.learning.cores._ROWS_FOR_THREADS", (0,))
     torch.set_num_threads(2)
     try:
         model = fit(mixed, mixed_graph)

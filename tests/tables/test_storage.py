@@ -12,8 +12,8 @@ import torch
 from pandas.testing import assert_frame_equal
 
 import pyro_causalnf as cnf
+from pyro_causalnf.saving.tensor_file import read_tensor_file, write_tensor_file
 from pyro_causalnf.tables.storage import FORMAT_VERSION
-from pyro_causalnf.training.tensor_file import read_tensor_file, write_tensor_file
 
 SAVED = Path(__file__).with_name("saved")
 

@@ -9,7 +9,8 @@ import pytest
 import torch
 
 import pyro_causalnf as cnf
-from pyro_causalnf.training import trainer
+from pyro_causalnf.learning import trainer
+from pyro_causalnf.learning.search import learner
 
 GRAPH = [("a", "b"), ("b", "c")]
 
@@ -84,7 +85,8 @@ def test_a_stream_that_cannot_be_read_twice_is_refused(chain, tmp_path):
 )
 def test_an_interrupted_fit_resumes(chain, tmp_path, monkeypatch, step, has_gaps):
     data = chain[:400].assign(a=chain.a.mask(chain.index < 20)) if has_gaps else [chain[:1000]]
-    calls, original, limit = [], getattr(trainer, step), [0 if has_gaps else 2]
+    owner = trainer if has_gaps else learner
+    calls, original, limit = [], getattr(owner, step), [0 if has_gaps else 2]
 
     def interruptible(*arguments):
         if len(calls) == limit[0]:
@@ -93,7 +95,7 @@ def test_an_interrupted_fit_resumes(chain, tmp_path, monkeypatch, step, has_gaps
         return original(*arguments)
 
     straight = cnf.fit(data, GRAPH, progress=False)
-    monkeypatch.setattr(trainer, step, interruptible)
+    monkeypatch.setattr(owner, step, interruptible)
     with pytest.raises(KeyboardInterrupt):
         cnf.fit(data, GRAPH, checkpoint=tmp_path, progress=False)
     limit[0] = None

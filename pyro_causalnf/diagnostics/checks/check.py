@@ -9,11 +9,11 @@ from pyro_causalnf.diagnostics.checks.held_out import held_out_fit
 from pyro_causalnf.diagnostics.checks.noise_tests import NoiseTests
 from pyro_causalnf.diagnostics.checks.report import Checks
 from pyro_causalnf.errors import listing
-from pyro_causalnf.seeding import seeded
+from pyro_causalnf.inference import complete
+from pyro_causalnf.observations import Observations
+from pyro_causalnf.seeding import permutation, seeded, uniform
 from pyro_causalnf.tables import Table, TableModel
 from pyro_causalnf.tables.recognition import is_fitted_table
-from pyro_causalnf.training.dataset import Dataset
-from pyro_causalnf.training.gaps import complete
 
 __all__ = ["check"]
 
@@ -34,7 +34,7 @@ def check(
     intervened: Any = None,
     seed: int | None = 0,
 ) -> Checks:
-    """Test what the model claims: that each node's noise has its stated law, and is independent of all before it.
+    """Test that each node's noise has its stated distribution, and is independent of all before it.
 
     A dependence between nodes that no edge joins points at a missing edge or a hidden common cause. A hidden cause of
     two nodes that an edge already joins cannot be seen in any table.
@@ -55,7 +55,7 @@ def check(
             raise ValueError(f"The model was fitted with {name}, so pass {name}= for these rows too.")
     with seeded(seed, model.device):
         table = model.dataset(data, weights, intervened)
-        if absent := [node for node, gaps in table.gaps().items() if gaps.all()]:
+        if absent := [node for node, gaps in table.missing().items() if gaps.all()]:
             raise KeyError(f"The check needs values of every node, but the table has none for {listing(absent)}.")
         observed = _sampled(table)
         held_out = not is_fitted_table(model, table) if held_out is None else held_out
@@ -64,20 +64,20 @@ def check(
         fit = held_out_fit(model, observed, filled, cross_validate=not held_out)
     # On other rows than its own, even a right model is off by its estimation error, which adds to the rows' own.
     are_own_rows = not held_out and table.weight is None
-    telling_rows = len(filled) if are_own_rows else 1 / (1 / len(filled) + 1 / model.setup.rows)
-    tests = _judged(noise.run(telling_rows), alpha)
+    effective_rows = len(filled) if are_own_rows else 1 / (1 / len(filled) + 1 / model.setup.rows)
+    tests = _judged(noise.run(effective_rows), alpha)
     return Checks(fit, tests, noise.ranks, len(filled), held_out, alpha)
 
 
-def _sampled(table: Dataset) -> Dataset:
+def _sampled(table: Observations) -> Observations:
     """Take unweighted rows in random order. Thinning by weight leaves a plain sample of the weighted population."""
-    rows = torch.randperm(len(table), device=table.device)
+    rows = permutation(len(table), table.device)
     if table.weight is not None:
-        rows = rows[torch.rand_like(table.weight) * table.weight.max() < table.weight[rows]]
+        rows = rows[uniform([len(table)], table.weight) * table.weight.max() < table.weight[rows]]
     if len(rows) < MIN_ROWS:
         thinned = "" if table.weight is None else " after thinning by weight"
         raise ValueError(f"The check needs at least {MIN_ROWS} rows, but has {len(rows)}{thinned}.")
-    return Dataset(table.values, None, table.excluded)[rows[:MAX_ROWS]]
+    return Observations(table.values, None, table.excluded)[rows[:MAX_ROWS]]
 
 
 def _judged(tests: pd.DataFrame, alpha: float) -> pd.DataFrame:

@@ -6,11 +6,12 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from pyro_causalnf.learning.search import fit_mechanism
 from pyro_causalnf.mechanisms import Mechanism
+from pyro_causalnf.mechanisms.written import WrittenMechanism
+from pyro_causalnf.observations import Observations, Rows
 from pyro_causalnf.scm import StructuralModel
-from pyro_causalnf.scm.written import WrittenMechanism
-from pyro_causalnf.training.dataset import Dataset
-from pyro_causalnf.training.node import Rows, fit_mechanism
+from pyro_causalnf.seeding import new_seed
 
 __all__ = ["held_out_fit"]
 
@@ -19,7 +20,9 @@ _FOLDS = 4
 _ENOUGH_ROWS = 300
 
 
-def held_out_fit(model: StructuralModel, observed: Dataset, filled: Dataset, cross_validate: bool) -> pd.DataFrame:
+def held_out_fit(
+    model: StructuralModel, observed: Observations, filled: Observations, cross_validate: bool
+) -> pd.DataFrame:
     """Tabulate each node's mean log-density, and its gain over a mechanism that ignores the parents.
 
     `filled` is `observed` with its gaps drawn. Only rows that show a node and its parents are scored for it.
@@ -64,4 +67,4 @@ def _score(mechanism: Mechanism, rows: Rows) -> Tensor:
 
 
 def _seed() -> int:
-    return int(torch.randint(2**31, ()))
+    return new_seed()

@@ -1,4 +1,4 @@
-"""Tests of each node's abducted noise: its law, and its independence of the nodes before it."""
+"""Tests of each node's abducted noise: its distribution, and its independence of the nodes before it."""
 
 from collections.abc import Iterator, Sequence
 from itertools import combinations
@@ -9,8 +9,8 @@ import torch
 
 from pyro_causalnf.diagnostics.checks.smooth_tests import Statistic, association, basis, orthonormal, uniformity
 from pyro_causalnf.noise import sample_noise
+from pyro_causalnf.observations import Observations
 from pyro_causalnf.scm import StructuralModel
-from pyro_causalnf.training.dataset import Dataset
 
 __all__ = ["NoiseTests"]
 
@@ -27,10 +27,10 @@ class NoiseTests:
     """Holds a basis for each node's value and noise over complete rows.
 
     Attributes:
-        ranks: Each node's noise as ranks within its own law, so uniform on (0, 1) if the model is right.
+        ranks: Each node's noise as ranks within its own distribution, so uniform on (0, 1) if the model is right.
     """
 
-    def __init__(self, model: StructuralModel, data: Dataset) -> None:
+    def __init__(self, model: StructuralModel, data: Observations) -> None:
         self._model = model
         self._rows = len(data)
         self.ranks: dict[str, np.ndarray] = {}
@@ -46,14 +46,14 @@ class NoiseTests:
         self._values = _stacked(values)
         self._noises = _stacked([basis(ranks, _NOISE_DEGREE) for ranks in self.ranks.values()])
 
-    def run(self, telling_rows: float) -> pd.DataFrame:
-        """Return a row per test. Tests that estimation error bears on count the table as `telling_rows` rows."""
+    def run(self, rows_to_check: float) -> pd.DataFrame:
+        """Return a row per test. Tests that estimation error bears on count the table as `rows_to_check` rows."""
         frames = []
         for node, test, others, statistic in self._statistics():
-            rows = telling_rows if test in ("calibration", "parents") else self._rows
+            rows = rows_to_check if test in ("calibration", "parents") else self._rows
             figures = {"size": statistic.size(rows), "p": statistic.p_value(rows)}
             frame = pd.DataFrame({"node": node, "test": test, "other": pd.Series(others, dtype=object), **figures})
-            frames.append(frame[np.atleast_1d(statistic.freedom) > 0])
+            frames.append(frame[np.atleast_1d(statistic.dof) > 0])
         return pd.concat(frames, ignore_index=True)
 
     def _statistics(self) -> Iterator[tuple[str, str, Sequence[str | None], Statistic]]:
@@ -75,12 +75,12 @@ class NoiseTests:
                 yield node, "other nodes", names, association(noise, self._values[others], given)
                 yield node, "other noises", names, association(noise, self._noises[others], given)
 
-    def _noise_ranks(self, node: str, data: Dataset) -> np.ndarray:
-        """Rank the noise among draws from its law, which serves hand-written mechanisms as well."""
-        law = self._model.mechanism(node)(data.values)
+    def _noise_ranks(self, node: str, data: Observations) -> np.ndarray:
+        """Rank the noise among draws from its distribution, which serves hand-written mechanisms as well."""
+        distribution = self._model.mechanism(node)(data.values)
         noise = self._model.infer_noise(data.values, [node])[node]
         draws = max(_REFERENCE_DRAWS // noise[0].numel(), 1)
-        reference = sample_noise(law, torch.Size([draws, self._rows])).to(noise.dtype)
+        reference = sample_noise(distribution, torch.Size([draws, self._rows])).to(noise.dtype)
         if node in data.excluded:
             # Where an experiment set the node, its noise went unused.
             noise[data.excluded[node]] = reference[0][data.excluded[node]]

@@ -18,17 +18,17 @@ _NEGLIGIBLE = 1e-6
 
 @dataclass(frozen=True)
 class Statistic:
-    """The summed squares of `freedom` correlations or standardised means, for one test or an array of tests."""
+    """The summed squares of `dof` correlations or standardised means, for one test or an array of tests."""
 
     squares: np.ndarray
-    freedom: np.ndarray
+    dof: np.ndarray
 
     def p_value(self, rows: float) -> np.ndarray:
-        return scipy.stats.chi2.sf(rows * self.squares, np.maximum(self.freedom, 1))
+        return scipy.stats.chi2.sf(rows * self.squares, np.maximum(self.dof, 1))
 
     def size(self, rows: float) -> np.ndarray:
         """Estimate the departure on the scale of a correlation, less what chance contributes."""
-        return np.sqrt(np.maximum(self.squares - self.freedom / rows, 0))
+        return np.sqrt(np.maximum(self.squares - self.dof / rows, 0))
 
 
 def basis(column: np.ndarray, degree: int) -> np.ndarray:

@@ -11,8 +11,8 @@ from pyro import poutine
 from torch import Tensor
 
 from pyro_causalnf.errors import warn
+from pyro_causalnf.observations import chunks
 from pyro_causalnf.tables.rowwise import whole_number
-from pyro_causalnf.training.dataset import chunks
 
 __all__ = ["IMPOSSIBLE", "Bound", "bound_loss", "evaluate_bound", "rows_at_once"]
 

@@ -13,8 +13,8 @@ from tqdm.auto import trange
 
 from pyro_causalnf.estimators.backdoor.bound import IMPOSSIBLE, rows_at_once
 from pyro_causalnf.estimators.backdoor.parts import Part
+from pyro_causalnf.observations import chunks
 from pyro_causalnf.seeding import seeded
-from pyro_causalnf.training.dataset import chunks
 
 __all__ = ["Descent", "Split", "register", "scores"]
 

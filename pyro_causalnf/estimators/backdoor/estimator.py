@@ -16,10 +16,10 @@ from pyro_causalnf.estimators.backdoor.parts import Part
 from pyro_causalnf.estimators.backdoor.program import BackdoorProgram
 from pyro_causalnf.estimators.backdoor.selection import PartFit, check_choice
 from pyro_causalnf.estimators.backdoor.storage import parts_from_record, parts_to_record, read_record
+from pyro_causalnf.observations import chunks
+from pyro_causalnf.saving.tensor_file import write_tensor_file
 from pyro_causalnf.seeding import seeded
 from pyro_causalnf.tables.rowwise import whole_number
-from pyro_causalnf.training.dataset import chunks
-from pyro_causalnf.training.tensor_file import write_tensor_file
 
 __all__ = ["VariationalBackdoor"]
 

@@ -14,8 +14,8 @@ from pyro_causalnf.estimators.backdoor.descent import Descent
 from pyro_causalnf.estimators.backdoor.parts import LinearGaussian, Part
 from pyro_causalnf.estimators.backdoor.program import BackdoorProgram
 from pyro_causalnf.graph.condensation import reachable
-from pyro_causalnf.mechanisms.levels import UnorderedLevels
-from pyro_causalnf.mechanisms.scalar import MonotoneDistribution
+from pyro_causalnf.mechanisms.scalar.distribution import MonotoneDistribution
+from pyro_causalnf.mechanisms.scalar.levels import UnorderedLevels
 from pyro_causalnf.seeding import seeded
 from pyro_causalnf.tables import Table, TableModel
 from pyro_causalnf.tables.frames import to_pandas
@@ -88,12 +88,14 @@ class _Outcomes(Part):
 
     def log_prob(self, value: Tensor, context: Tensor) -> Tensor:
         world = dict(zip(self.outcomes, value.unbind(-1), strict=True))
-        return torch.stack([law.log_prob(world[node]) for node, law in self._sweep(world, context)]).sum(0)
+        return torch.stack(
+            [distribution.log_prob(world[node]) for node, distribution in self._sweep(world, context)]
+        ).sum(0)
 
     def sample(self, context: Tensor, shape: torch.Size) -> Tensor:
         world: dict[str, Tensor] = {}
-        for node, law in self._sweep(world, context.expand(*shape, -1)):
-            world[node] = law.sample().double()
+        for node, distribution in self._sweep(world, context.expand(*shape, -1)):
+            world[node] = distribution.sample().double()
         return torch.stack([world[node] for node in self.outcomes], -1)
 
     def _sweep(self, world: dict[str, Tensor], context: Tensor) -> Iterator[tuple[str, Distribution]]:
@@ -101,17 +103,19 @@ class _Outcomes(Part):
         given = dict(zip([*self.treatments, *self.latent], context.unbind(-1), strict=True))
         world.update({node: given[node] for node in self.treatments})
         for node, mechanism in self._mechanisms.items():
-            law = mechanism(world).expand(context.shape[:-1])
+            distribution = mechanism(world).expand(context.shape[:-1])
             if node in given:
-                world[node] = _from_normal(law, given[node])
+                world[node] = _from_normal(distribution, given[node])
             else:
-                yield node, law
+                yield node, distribution
 
 
-def _from_normal(law: Distribution, noise: Tensor) -> Tensor:
-    if isinstance(law, MonotoneDistribution):
-        return law.from_noise(noise)
-    if isinstance(law, UnorderedLevels):
-        return law.levels[(law.probs[..., :-1].cumsum(-1) < torch.special.ndtr(noise)[..., None]).sum(-1)]
+def _from_normal(distribution: Distribution, noise: Tensor) -> Tensor:
+    if isinstance(distribution, MonotoneDistribution):
+        return distribution.from_noise(noise)
+    if isinstance(distribution, UnorderedLevels):
+        return distribution.levels[
+            (distribution.probs[..., :-1].cumsum(-1) < torch.special.ndtr(noise)[..., None]).sum(-1)
+        ]
     # A hand-written node ignores the encoder's proposal, which leaves the estimate unbiased.
-    return law.sample().double()
+    return distribution.sample().double()

@@ -13,8 +13,8 @@ from pyro_causalnf.estimators.backdoor.descent import Descent, Split, register
 from pyro_causalnf.estimators.backdoor.parts import LinearGaussian, Part
 from pyro_causalnf.estimators.backdoor.parts.base import join
 from pyro_causalnf.estimators.backdoor.selection import PartFit
+from pyro_causalnf.observations import chunks
 from pyro_causalnf.tables.columns import MAX_LEVELS
-from pyro_causalnf.training.dataset import chunks
 
 __all__ = ["BackdoorProgram"]
 
@@ -66,7 +66,7 @@ class BackdoorProgram(nn.Module):
         return z, y
 
     def simulated_encoder(self, choice: Any, x: Tensor, descent: Descent) -> Part:
-        """Fit an encoder to the model's own draws, in which z given x and y has the ideal law p(z | do(x), y)."""
+        """Fit an encoder to the model's own draws, in which z given x and y follows the ideal p(z | do(x), y)."""
         prior, decoder = self.prior, self.decoder
         if choice in ("auto", "linear") and isinstance(prior, LinearGaussian) and isinstance(decoder, LinearGaussian):
             return LinearGaussian.posterior(prior, decoder)

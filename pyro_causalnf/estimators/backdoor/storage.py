@@ -11,8 +11,8 @@ from torch import Tensor
 from pyro_causalnf.estimators.backdoor import parts as forms
 from pyro_causalnf.estimators.backdoor.parts import Adapter, Part
 from pyro_causalnf.estimators.backdoor.parts.base import under
+from pyro_causalnf.saving.tensor_file import read_tensor_file
 from pyro_causalnf.seeding import seeded
-from pyro_causalnf.training.tensor_file import read_tensor_file
 
 __all__ = ["parts_from_record", "parts_to_record", "read_record"]
 

@@ -19,13 +19,13 @@ from pyro_causalnf.estimators.backdoor.storage import read_record
 from pyro_causalnf.graph import GraphLike, as_graph
 from pyro_causalnf.graph.adjustment import adjustment_set, check_adjustment_set, read_nodes
 from pyro_causalnf.mechanisms import Domain
+from pyro_causalnf.saving.tensor_file import write_tensor_file
 from pyro_causalnf.tables.columns import Kind
 from pyro_causalnf.tables.columns.records import column_from_record, column_to_record
 from pyro_causalnf.tables.frames import Table, backend_of, from_pandas, to_pandas
 from pyro_causalnf.tables.interventions import Do
 from pyro_causalnf.tables.rowwise import whole_number
 from pyro_causalnf.tables.schema import Schema
-from pyro_causalnf.training.tensor_file import write_tensor_file
 
 __all__ = ["TableBackdoor", "fit_backdoor"]
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from pyro_causalnf.estimators.effects.outcome import Outcome, levels_of
 from pyro_causalnf.estimators.effects.population import Population
-from pyro_causalnf.estimators.effects.question import Question
+from pyro_causalnf.estimators.effects.query import Query
 from pyro_causalnf.estimators.effects.report import Report, comparison
 from pyro_causalnf.estimators.effects.result import Effect, checked_level
 from pyro_causalnf.estimators.effects.worlds import Worlds
@@ -59,9 +59,9 @@ def attribution(
     measure = Outcome.read(model, outcome, levels_of(column)[1] if event is None else event)
     with torch.no_grad(), seeded(seed, model.device):
         population = Population.read(model, data, among, by, weights)
-        question = Question.read(model, data, outcome, [do, versus], population)
-        fixed = [{node for node, given in do.items() if isinstance(given, Tensor)} for do in question.scenarios]
-        if fixed != [set(question.scenarios[0])] * 2 or question.route.is_sequential:
+        query = Query.read(model, data, outcome, [do, versus], population)
+        fixed = [{node for node, given in do.items() if isinstance(given, Tensor)} for do in query.scenarios]
+        if fixed != [set(query.scenarios[0])] * 2 or query.route.is_sequential:
             raise ValueError(
                 "do and versus must give plain values to the same nodes, none of which follows a mediator."
             )
@@ -76,7 +76,7 @@ def attribution(
             cases = [had * treated.mean(0), lacked * (1 - control.mean(0)), torch.ones_like(caused)]
             return torch.stack([had * caused, lacked * caused, caused, *cases])
 
-        averages = question.from_model(reading, is_rough=True)
+        averages = query.from_model(reading, is_rough=True)
     (caused, cases), (caused_moves, cases_moves) = averages.mean.chunk(2), averages.deviations().chunk(2, 1)
     if (cases == 0).any():
         raise ValueError(
@@ -84,7 +84,7 @@ def attribution(
             "For other rows or a continuous treatment, use counterfactual()."
         )
     share = caused / cases
-    return Report(question, False, averages.freedom, level).effect(
+    return Report(query, False, averages.dof, level).effect(
         f"Probabilities of causation for {measure.name}, {comparison(do, versus)}",
         share,
         (caused_moves - share * cases_moves) / cases,

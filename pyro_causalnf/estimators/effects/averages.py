@@ -12,8 +12,8 @@ from pyro_causalnf.estimators.effects.population import Population
 from pyro_causalnf.estimators.effects.route import Scenario
 from pyro_causalnf.estimators.effects.simulation import Simulation
 from pyro_causalnf.estimators.effects.worlds import Reading
+from pyro_causalnf.observations import chunks
 from pyro_causalnf.tables.interventions import at_rows
-from pyro_causalnf.training.dataset import chunks
 
 __all__ = ["CHUNK_ROWS", "Averages", "Draws", "add_up", "model_averages", "pooled", "row_by_row"]
 
@@ -28,12 +28,12 @@ class Averages:
     Attributes:
         mean: A (quantities, groups) matrix.
         covariance: Of `mean`, flattened.
-        freedom: For each group, the degrees of freedom behind its variances.
+        dof: For each group, the degrees of freedom behind its variances.
     """
 
     mean: Tensor
     covariance: Tensor
-    freedom: Tensor
+    dof: Tensor
 
     def deviations(self) -> Tensor:
         """Return independent deviations of shape (count, quantities, groups), whose squares add to the covariance."""
@@ -113,14 +113,14 @@ def pooled(imputed: Sequence[Averages], is_fitted: bool) -> Averages:
     between = means.flatten(1).T.cov().reshape(within.shape)
     covariance = within + between / len(imputed)
     if is_fitted:
-        root = Averages(means[0], within, imputed[0].freedom).deviations().flatten(1)
+        root = Averages(means[0], within, imputed[0].dof).deviations().flatten(1)
         unit = _units(within)
         whitening = torch.linalg.pinv(root / unit, rtol=1e-6) / unit[:, None]
         missing, axes = torch.linalg.eigh(whitening.T @ between @ whitening)
         missing = missing.clamp(0, _MOST_MISSING_INFORMATION)
         lost = (axes * (missing / (1 - missing)).sqrt()).T @ root
         covariance = covariance + lost.T @ lost
-    return Averages(means.mean(0), covariance, imputed[0].freedom)
+    return Averages(means.mean(0), covariance, imputed[0].dof)
 
 
 def _units(covariance: Tensor) -> Tensor:

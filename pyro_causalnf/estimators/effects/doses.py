@@ -9,7 +9,7 @@ import torch
 
 from pyro_causalnf.estimators.effects.outcome import Outcome, levels_of
 from pyro_causalnf.estimators.effects.population import Population
-from pyro_causalnf.estimators.effects.question import Method, Question
+from pyro_causalnf.estimators.effects.query import Method, Query
 from pyro_causalnf.estimators.effects.report import Report
 from pyro_causalnf.estimators.effects.result import Effect, checked_level
 from pyro_causalnf.seeding import seeded
@@ -52,10 +52,10 @@ def dose_response(
         if axis.empty:
             raise ValueError(f"doses must hold at least one value of {treatment!r}.")
         scenarios = [{treatment: dose} for dose in [*axis, *([] if versus is None else [versus])]]
-        question = Question.read(model, data, outcome, scenarios, population)
-        robust = question.is_robust(method)
-        averages = question.means(measure, robust)
-    report, mean, deviations = Report(question, robust, averages.freedom, level), averages.mean, averages.deviations()
+        query = Query.read(model, data, outcome, scenarios, population)
+        robust = query.is_robust(method)
+        averages = query.means(measure, robust)
+    report, mean, deviations = Report(query, robust, averages.dof, level), averages.mean, averages.deviations()
     if versus is None:
         return report.effect(measure.name, mean, deviations, [axis], bounds=measure.bounds)
     title = f"Difference in {measure.name}, versus {treatment} = {versus}"

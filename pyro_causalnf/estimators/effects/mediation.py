@@ -12,7 +12,7 @@ from torch import Tensor
 from pyro_causalnf.errors import listing
 from pyro_causalnf.estimators.effects.outcome import Outcome
 from pyro_causalnf.estimators.effects.population import Population
-from pyro_causalnf.estimators.effects.question import Method, Question
+from pyro_causalnf.estimators.effects.query import Method, Query
 from pyro_causalnf.estimators.effects.report import Report, comparison
 from pyro_causalnf.estimators.effects.result import Effect, checked_level
 from pyro_causalnf.estimators.effects.route import Route
@@ -72,8 +72,8 @@ def mediation(
         raise ValueError("Give either mediators or paths, not both.")
     with torch.no_grad(), seeded(seed, model.device):
         population = Population.read(model, data, among, by, weights)
-        question = Question.read(model, data, outcome, [do, versus], population)
-        route = question.route
+        query = Query.read(model, data, outcome, [do, versus], population)
+        route = query.route
         model.graph.check_paths(route.treatments, route.outcome)
         if tied := [node for node in route.treatments if node in route.responding]:
             raise ValueError(f"{tied[0]!r} responds to another treatment. Give it a value in both do and versus.")
@@ -86,11 +86,11 @@ def mediation(
             treated, control = map(worlds.causes, worlds.scenarios)
             return [treated, mixed(worlds, control), control]
 
-        robust = question.is_robust(method, route.responding[:-1])
-        averages = question.mixed_means(compared, measure, robust)
+        robust = query.is_robust(method, route.responding[:-1])
+        averages = query.mixed_means(compared, measure, robust)
     mean, deviations = linked(scale, averages.mean, averages.deviations())
     contrasts = mean.new_tensor([[1, 0, -1], [0, 1, -1], [1, -1, 0]])
-    return Report(question, robust, averages.freedom, level).effect(
+    return Report(query, robust, averages.dof, level).effect(
         f"{scale_title(scale, measure.name)}, {comparison(do, versus)}",
         contrasts @ mean,
         contrasts @ deviations,

@@ -6,10 +6,10 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from pyro_causalnf.mechanisms.leaf import Leaf
-from pyro_causalnf.mechanisms.part import Part
-from pyro_causalnf.mechanisms.terms import Monomials, Term
-from pyro_causalnf.training.regression.evidence import cholesky
+from pyro_causalnf.learning.search.regression.evidence import cholesky
+from pyro_causalnf.mechanisms.scalar.block import ParameterBlock
+from pyro_causalnf.mechanisms.scalar.regression import RegressionMechanism
+from pyro_causalnf.mechanisms.scalar.terms import Monomials, Term
 
 __all__ = ["OVERLOOKED", "add_overlooked_terms"]
 
@@ -18,11 +18,13 @@ OVERLOOKED = 1.5
 _MAX_PRODUCTS = 200
 
 
-def add_overlooked_terms(leaf: Leaf, moved: Collection[str], rows: Mapping[str, Tensor]) -> dict[Part, Tensor]:
-    """Give a leaf's location products and powers of the `moved` parents, at zero weight, and say how unsure they are.
+def add_overlooked_terms(
+    mechanism: RegressionMechanism, moved: Collection[str], rows: Mapping[str, Tensor]
+) -> dict[ParameterBlock, Tensor]:
+    """Give a location products and powers of the `moved` parents, at zero weight, and say how unsure they are.
 
     Args:
-        leaf: A private copy with a posterior. Its `posterior_root` does not cover the new terms.
+        mechanism: A private copy with a posterior. Its `posterior_root` does not cover the new terms.
         moved: The parents that differ between the worlds compared.
         rows: Values of its parents like those it was fitted to.
 
@@ -30,11 +32,11 @@ def add_overlooked_terms(leaf: Leaf, moved: Collection[str], rows: Mapping[str, 
         For each term of the location, a (directions, weights) matrix. Along each direction the old terms make up for
         the new ones as well as they can, as they did in the fit.
     """
-    old, inputs = cast(list[Term], list(leaf.location.terms)), leaf.inputs(rows)[0]
-    if leaf.location.is_constant or not (new := _candidates(leaf, moved, inputs)):
+    old, inputs = cast(list[Term], list(mechanism.location.terms)), mechanism.inputs(rows)[0]
+    if mechanism.location.is_constant or not (new := _candidates(mechanism, moved, inputs)):
         return {}
     known, unknown = (torch.cat([term.features(inputs).double() for term in terms]) for terms in (old, new))
-    per_row = _information(leaf) / inputs.shape[1]
+    per_row = _information(mechanism) / inputs.shape[1]
     prior = torch.cat([term.precision for term in old])
     absorbed = torch.cholesky_solve(per_row * known @ unknown.T, cholesky(per_row * known @ known.T, prior)).T
     left = unknown - absorbed @ known
@@ -44,20 +46,22 @@ def add_overlooked_terms(leaf: Leaf, moved: Collection[str], rows: Mapping[str, 
     # whose noise is the root of their number, so each of them can hide less.
     sizes = torch.cat([torch.full_like(term.weight, OVERLOOKED / len(term.weight) ** 0.25) for term in new])
     steps = torch.linalg.solve_triangular(root, sizes.diag(), upper=False)
-    leaf.location.terms.extend(new)
+    mechanism.location.terms.extend(new)
     parts = torch.cat([-steps @ absorbed, steps], 1).split([len(term.weight) for term in (*old, *new)], 1)
     return dict(zip((*old, *new), parts, strict=True))
 
 
-def _candidates(leaf: Leaf, moved: Collection[str], inputs: Tensor) -> list[Monomials]:
+def _candidates(mechanism: RegressionMechanism, moved: Collection[str], inputs: Tensor) -> list[Monomials]:
     owners = [
-        parent for parent, count in zip(leaf.parents, leaf.inputs.num_levels, strict=True) for _ in range(count or 1)
+        parent
+        for parent, count in zip(mechanism.parents, mechanism.inputs.num_levels, strict=True)
+        for _ in range(count or 1)
     ]
     movers = [index for index, parent in enumerate(owners) if parent in moved]
     pairs = {(min(i, j), max(i, j)) for i in movers for j in range(len(owners)) if owners[i] != owners[j]}
     groups: list[Sequence[tuple[int, ...]]] = [sorted(pairs)[:_MAX_PRODUCTS]]
     groups += [[(index,) * degree for index in movers if len(inputs[index].unique()) > degree] for degree in (2, 3, 4)]
-    box = leaf.inputs.low, leaf.inputs.high
+    box = mechanism.inputs.low, mechanism.inputs.high
     return [
         Monomials(
             inputs.new_zeros(len(group)), inputs.new_ones(len(group)), torch.tensor(group).T.to(inputs.device), *box
@@ -67,8 +71,8 @@ def _candidates(leaf: Leaf, moved: Collection[str], inputs: Tensor) -> list[Mono
     ]
 
 
-def _information(leaf: Leaf) -> Tensor:
+def _information(mechanism: RegressionMechanism) -> Tensor:
     """Return the curvature along the location's intercept, which says how many rows' worth the fit has seen."""
-    parts = leaf.parts()
-    place = sum(len(part.weight) for part in parts[: parts.index(leaf.location.affine)])
-    return torch.linalg.pinv(leaf.posterior_root, rtol=1e-14)[:, place].square().sum()
+    parts = mechanism.parts()
+    place = sum(len(part.weight) for part in parts[: parts.index(mechanism.location.affine)])
+    return torch.linalg.pinv(mechanism.posterior_root, rtol=1e-14)[:, place].square().sum()

@@ -10,13 +10,13 @@ import torch
 
 from pyro_causalnf.estimators.effects.outcome import Outcome
 from pyro_causalnf.estimators.effects.population import Population
-from pyro_causalnf.estimators.effects.question import Question
+from pyro_causalnf.estimators.effects.query import Query
 from pyro_causalnf.estimators.effects.report import Report
 from pyro_causalnf.estimators.effects.result import Effect, checked_level
-from pyro_causalnf.seeding import seeded
+from pyro_causalnf.learning.search import fit_mechanism
+from pyro_causalnf.seeding import new_seed, seeded
 from pyro_causalnf.tables import Do, Table, TableModel
 from pyro_causalnf.tables.rowwise import whole_number
-from pyro_causalnf.training.node import fit_mechanism
 
 __all__ = ["Placebo", "placebo"]
 
@@ -84,31 +84,29 @@ def placebo(
     measure, level = Outcome.read(model, outcome, event), checked_level(level)
     with torch.no_grad(), seeded(seed, model.device):
         population = Population.read(model, data, weights=weights)
-        question = Question.read(model, data, outcome, [do, versus], population)
-        question = replace(question, abduct=False)
-        question.is_robust("robust")
-        effects = [_effect(_with_placebo(question), measure, level) for _ in range(whole_number(repeats, "repeats", 1))]
+        query = Query.read(model, data, outcome, [do, versus], population)
+        query = replace(query, abduct=False)
+        query.is_robust("robust")
+        effects = [_effect(_with_placebo(query), measure, level) for _ in range(whole_number(repeats, "repeats", 1))]
     table = pd.concat([effect.to_frame() for effect in effects], ignore_index=True)
     return Placebo(table.rename_axis("placebo"), level)
 
 
-def _with_placebo(question: Question) -> Question:
-    model, data = question.model, question.filled.data
+def _with_placebo(query: Query) -> Query:
+    model, data = query.model, query.filled.data
     values = dict(data.values)
-    for node in question.route.treatments:
+    for node in query.route.treatments:
         values[node] = model.mechanism(node)(values).expand((len(data),)).sample().double()
     data = replace(data, values=values)
-    for node in question.route.responding:
+    for node in query.route.responding:
         old = model.mechanism(node)
         domains = {parent: model.mechanism(parent).domain for parent in old.parents}
-        new = fit_mechanism(old.domain, domains, data.rows(node, old.parents), int(torch.randint(2**31, ())))
+        new = fit_mechanism(old.domain, domains, data.rows(node, old.parents), new_seed())
         model = model.replace(node, new)
-    return replace(question, model=model, population=replace(question.population, data=data))
+    return replace(query, model=model, population=replace(query.population, data=data))
 
 
-def _effect(question: Question, measure: Outcome, level: float) -> Effect:
-    averages = question.means(measure, robust=True)
+def _effect(query: Query, measure: Outcome, level: float) -> Effect:
+    averages = query.means(measure, robust=True)
     mean, moves = averages.mean, averages.deviations()
-    return Report(question, True, averages.freedom, level).effect(
-        "placebo", mean[0] - mean[1], moves[:, 0] - moves[:, 1]
-    )
+    return Report(query, True, averages.dof, level).effect("placebo", mean[0] - mean[1], moves[:, 0] - moves[:, 1])

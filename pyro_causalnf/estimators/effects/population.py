@@ -11,12 +11,13 @@ from torch import Tensor
 from torch.nn.functional import one_hot
 
 from pyro_causalnf.errors import unknown, warn
+from pyro_causalnf.observations import Observations
+from pyro_causalnf.seeding import uniform
 from pyro_causalnf.tables import Table, TableModel
 from pyro_causalnf.tables.frames import to_pandas
 from pyro_causalnf.tables.recognition import is_fitted_table
 from pyro_causalnf.tables.rowwise import per_row
 from pyro_causalnf.tables.study import is_label
-from pyro_causalnf.training.dataset import Dataset
 
 __all__ = ["Population"]
 
@@ -35,7 +36,7 @@ class Population:
         is_documented: Whether the rows come with the weights and the record of experiments that the fit had.
     """
 
-    data: Dataset
+    data: Observations
     group: Tensor
     labels: pd.Index | None
     is_fitted: bool
@@ -90,7 +91,7 @@ class Population:
         """Draw about `most` rows of each group and of the rest. Returns their positions, and them weighted up."""
         slot = self.group + 1
         chance = (most / slot.bincount()[slot]).clamp(max=1)
-        rows = (torch.rand_like(self.weight) < chance).nonzero()[:, 0]
+        rows = (uniform([len(self)], self.weight) < chance).nonzero()[:, 0]
         return rows, replace(self, data=replace(self.data, weight=self.weight / chance))[rows]
 
     def varies(self, node: str) -> Tensor:

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 from torch.special import ndtr, ndtri
 
-from pyro_causalnf.estimators.effects.question import Question
+from pyro_causalnf.estimators.effects.query import Query
 from pyro_causalnf.estimators.effects.simulation import Simulation
+from pyro_causalnf.seeding import normal
 from pyro_causalnf.tables.interventions import at_rows
 
 __all__ = ["outcome_quantiles", "read_ranks"]
@@ -30,37 +31,37 @@ def read_ranks(quantiles: Any) -> np.ndarray:
     return ranks
 
 
-def outcome_quantiles(question: Question, ranks: np.ndarray, robust: bool) -> tuple[Tensor, Tensor, Tensor]:
+def outcome_quantiles(query: Query, ranks: np.ndarray, robust: bool) -> tuple[Tensor, Tensor, Tensor]:
     """Return the (scenarios, ranks, groups) quantiles, their deviations, and each group's degrees of freedom."""
-    domain = question.model.mechanism(question.route.outcome).domain
+    domain = query.model.mechanism(query.route.outcome).domain
     if domain.levels:
-        raise ValueError(f"{question.route.outcome!r} has only a few levels. Ask for one's probability with event=.")
-    grid = _grid(question)
+        raise ValueError(f"{query.route.outcome!r} has only a few levels. Ask for one's probability with event=.")
+    grid = _grid(query)
 
     def measure(value: Tensor) -> Tensor:
         return torch.cat([value[None], value <= grid.reshape(-1, *[1] * value.dim())])
 
-    averages = question.means(measure, robust, is_rough=True)
+    averages = query.means(measure, robust, is_rough=True)
     deviations = averages.deviations()
     # Whitened draws have exactly the covariance, which leaves little Monte Carlo error in the interval.
-    mixing = torch.linalg.qr(torch.randn(max(_DRAWS, len(deviations)), len(deviations)).to(grid)).Q
+    mixing = torch.linalg.qr(normal([max(_DRAWS, len(deviations)), len(deviations)], grid)).Q
     noise = math.sqrt(len(mixing)) * torch.tensordot(mixing, deviations, 1)
-    shares = torch.cat([averages.mean[None], averages.mean + noise]).unflatten(1, (len(question.scenarios), -1))
+    shares = torch.cat([averages.mean[None], averages.mean + noise]).unflatten(1, (len(query.scenarios), -1))
     found = _inverted(shares[:, :, 1:].transpose(-1, -2), grid, grid.new_tensor(ranks)).transpose(-1, -2)
     found = found.ceil() if domain.kind == "integer" else found
-    return found[0], (found[1:] - found[0]) / math.sqrt(len(mixing)), averages.freedom
+    return found[0], (found[1:] - found[0]) / math.sqrt(len(mixing)), averages.dof
 
 
-def _grid(question: Question) -> Tensor:
+def _grid(query: Query) -> Tensor:
     """Place thresholds by the model's own quantiles in each scenario, and on both sides of each atom."""
-    population, route = question.filled, question.route
+    population, route = query.filled, query.route
     chosen = population.chosen(_GRID_ROWS)
-    simulation = Simulation.of(question.model, route, question.is_abducted)
-    scenarios = [at_rows(do, chosen) for do in question.scenarios]
+    simulation = Simulation.of(query.model, route, query.is_abducted)
+    scenarios = [at_rows(do, chosen) for do in query.scenarios]
     worlds = simulation.worlds(population.data[chosen], scenarios, 16 * _GRID_ROWS // len(chosen))
     ranks = ndtr(torch.linspace(-3.3, 3.3, _POINTS_PER_SCENARIO)).to(population.weight)
     outcomes = (worlds.value(route.outcome, worlds.causes(do)) for do in worlds.scenarios)
-    atoms = ranks.new_tensor(question.model.mechanism(route.outcome).domain.atoms)
+    atoms = ranks.new_tensor(query.model.mechanism(route.outcome).domain.atoms)
     points = [outcome.quantile(ranks, interpolation="nearest") for outcome in outcomes]
     return torch.cat([*points, atoms, atoms.nextafter(atoms - 1)]).unique()
 

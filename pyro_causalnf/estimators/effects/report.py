@@ -9,7 +9,7 @@ import pandas as pd
 from pandas.api.types import is_scalar
 from torch import Tensor
 
-from pyro_causalnf.estimators.effects.question import Question
+from pyro_causalnf.estimators.effects.query import Query
 from pyro_causalnf.estimators.effects.result import Effect
 from pyro_causalnf.tables import Do
 
@@ -28,33 +28,33 @@ def comparison(do: Do, versus: Do | None) -> str:
 
 @dataclass(frozen=True)
 class Report:
-    """Labels the answers to one question.
+    """Labels the answers to one query.
 
     Attributes:
         robust: Whether they are doubly robust.
-        freedom: Each group's degrees of freedom.
+        dof: Each group's degrees of freedom.
     """
 
-    question: Question
+    query: Query
     robust: bool
-    freedom: Tensor
+    dof: Tensor
     level: float
 
     def effect(
         self, title: str, centre: Tensor, deviations: Tensor, axes: Sequence[pd.Index] = (), **options: Any
     ) -> Effect:
         """Label estimates whose last axis is the groups. `axes` label the axes before it."""
-        labels = self.question.population.labels
+        labels = self.query.population.labels
         index = _product([*axes, *([] if labels is None else [labels])])
-        flat = centre.flatten(), deviations.flatten(1), self.freedom.expand(centre.shape).flatten()
-        values, moves, freedom = (tensor.cpu().numpy() for tensor in flat)
+        flat = centre.flatten(), deviations.flatten(1), self.dof.expand(centre.shape).flatten()
+        values, moves, dof = (tensor.cpu().numpy() for tensor in flat)
         title = title[0].upper() + title[1:]
-        return Effect(title, self.basis(), self.level, index, values, moves, freedom, **options)
+        return Effect(title, self.basis(), self.level, index, values, moves, dof, **options)
 
     def basis(self) -> str:
-        rows = len(self.question.population.chosen())
+        rows = len(self.query.population.chosen())
         method = "doubly robust" if self.robust else "from the model alone"
-        return f"{rows:,} row{'s' * (rows != 1)}; {method}" + ", given each row's outcome" * self.question.is_abducted
+        return f"{rows:,} row{'s' * (rows != 1)}; {method}" + ", given each row's outcome" * self.query.is_abducted
 
 
 def _product(axes: Sequence[pd.Index]) -> pd.Index | None:

@@ -34,7 +34,7 @@ class Effect:
         index: The estimates' labels, or None for a single one.
         centre: The estimates, or their logarithms if `is_log`.
         deviations: Independent errors of `centre`, a row each, whose products add up to its covariance.
-        freedom: The degrees of freedom of each estimate's Student t law.
+        freedom: The degrees of freedom of each estimate's Student t distribution.
         bounds: Where the quantity must lie.
         arms: For a comparison of two scenarios, the outcome under each.
     """
@@ -73,7 +73,7 @@ class Effect:
         return pd.DataFrame(columns, pd.Index([self.title]) if self.index is None else self.index)
 
     def draws(self, count: int = 4000, seed: int | None = 0) -> np.ndarray:
-        """Draw independently from the joint law behind the intervals. The first axis holds the draws."""
+        """Draw independently from the joint distribution behind the intervals. The first axis holds the draws."""
         rng = np.random.default_rng(seed)
         normal = rng.standard_normal((count, len(self.deviations))) @ self.deviations
         freedom, slot = np.unique(self.freedom.clip(max=1e6), return_inverse=True)

@@ -18,10 +18,10 @@ from pyro_causalnf.estimators.effects.route import Scenario
 from pyro_causalnf.estimators.effects.sieve import Sieve
 from pyro_causalnf.estimators.effects.simulation import Simulation
 from pyro_causalnf.estimators.effects.worlds import Causes, Measure, Values, Worlds, in_each
-from pyro_causalnf.seeding import seeded
+from pyro_causalnf.learning.search.regression.evidence import cholesky
+from pyro_causalnf.observations import chunks
+from pyro_causalnf.seeding import new_seed, seeded
 from pyro_causalnf.tables.interventions import at_rows
-from pyro_causalnf.training.dataset import chunks
-from pyro_causalnf.training.regression.evidence import cholesky
 
 __all__ = ["Evidence", "narrowed", "robust_averages"]
 
@@ -78,7 +78,7 @@ class Evidence:
         self.scenarios, self.compared, self.measure, self.draws = scenarios, compared, measure, draws
         self._num_measures = len(measure(population.weight[:1]))
         self._totals, self._copies = population.totals(), population.copies
-        self._seed = int(torch.randint(2**31, ()))
+        self._seed = new_seed()
         self._cached = lru_cache(_CACHED_CHUNKS)(self._chunk)
 
     def __iter__(self) -> Iterator[_Chunk]:
@@ -139,8 +139,8 @@ def robust_averages(evidence: Evidence) -> Averages:
     doubt[:, 0, :, :, 0] += products(goal) - products(goal - unbalanced[own])
     mean = plain + torch.einsum("fsg,fm->smg", wanted, error)
     # Satterthwaite's degrees of freedom: few where a few rows hold most of the weight.
-    freedom = (squares.square() / fourths).nan_to_num(torch.inf).amin(0).clamp(min=3)
-    return Averages(mean.flatten(0, 1), covariance + doubt.reshape(covariance.shape), freedom)
+    dof = (squares.square() / fourths).nan_to_num(torch.inf).amin(0).clamp(min=3)
+    return Averages(mean.flatten(0, 1), covariance + doubt.reshape(covariance.shape), dof)
 
 
 def narrowed(pilot: Evidence) -> Simulation:

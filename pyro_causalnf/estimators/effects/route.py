@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from pyro_causalnf.handlers.interventions import Intervention, is_function
+from pyro_causalnf.interventions import Intervention, is_function
 from pyro_causalnf.scm import StructuralModel
 
 __all__ = ["Route", "Scenario"]

@@ -42,11 +42,13 @@ def is_selected_on_noise(model: StructuralModel, route: Route, population: Popul
 
 
 def _scores(model: StructuralModel, node: str, population: Population) -> Tensor:
-    """Standardise the rows' noise and its size by their own law, as a (scores, rows) matrix."""
+    """Standardise the rows' noise and its size by their own distribution, as a (scores, rows) matrix."""
     values, count = population.data.values, len(population)
-    law = model.mechanism(node)(values).expand((count,))
-    found = to_noise(law, values[node]).reshape(count, -1).double()
-    usual = sample_noise(law, torch.Size([-(-2 * _MAX_ROWS // count), count])).reshape(-1, found.shape[1]).double()
+    distribution = model.mechanism(node)(values).expand((count,))
+    found = to_noise(distribution, values[node]).reshape(count, -1).double()
+    usual = (
+        sample_noise(distribution, torch.Size([-(-2 * _MAX_ROWS // count), count])).reshape(-1, found.shape[1]).double()
+    )
     found, usual = (torch.cat([noise, (noise - usual.mean(0)).abs()], 1) for noise in (found, usual))
     scores = ((found - usual.mean(0)) / usual.std(0)).nan_to_num().clamp(-5, 5).T
     return scores * ~population.data.excluded.get(node, torch.tensor(False))

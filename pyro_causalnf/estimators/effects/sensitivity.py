@@ -13,12 +13,12 @@ from torch.special import ndtr, ndtri
 
 from pyro_causalnf.estimators.effects.outcome import Outcome
 from pyro_causalnf.estimators.effects.population import Population
-from pyro_causalnf.estimators.effects.question import Question
+from pyro_causalnf.estimators.effects.query import Query
 from pyro_causalnf.estimators.effects.report import Report, comparison
 from pyro_causalnf.estimators.effects.result import Effect, checked_level
 from pyro_causalnf.estimators.effects.simulation import Simulation
 from pyro_causalnf.estimators.effects.worlds import Worlds
-from pyro_causalnf.mechanisms.scalar import MonotoneDistribution
+from pyro_causalnf.mechanisms.scalar.distribution import MonotoneDistribution
 from pyro_causalnf.noise.normal import normal_between, normal_quantile
 from pyro_causalnf.seeding import seeded
 from pyro_causalnf.tables import Do, Table, TableModel
@@ -80,18 +80,18 @@ def sensitivity(
     if not grid.size or not (np.abs(grid) <= _STRONGEST).all():
         raise ValueError(f"correlations must lie between {-_STRONGEST} and {_STRONGEST}, not {grid.tolist()}.")
     with torch.no_grad(), seeded(seed, model.device):
-        question = Question.read(model, data, outcome, [do, versus], Population.read(model, data, among, None, weights))
-        if len(question.route.treatments) != 1 or question.is_abducted:
+        query = Query.read(model, data, outcome, [do, versus], Population.read(model, data, among, None, weights))
+        if len(query.route.treatments) != 1 or query.is_abducted:
             raise ValueError(
                 f"A sensitivity analysis needs exactly one treatment that can reach {outcome!r}, "
                 "and rows that were not picked by their outcome or a mediator."
             )
-        robust = question.is_robust("auto")
-        averages = question.means(measure, robust)
-        unconfounded, *confounded = _effects(question, measure, [0.0, *grid])
+        robust = query.is_robust("auto")
+        averages = query.means(measure, robust)
+        unconfounded, *confounded = _effects(query, measure, [0.0, *grid])
     centre = averages.mean[0] - averages.mean[1] + torch.stack(confounded)[:, None] - unconfounded
     moves = averages.deviations()
-    result = Report(question, robust, averages.freedom, level).effect(
+    result = Report(query, robust, averages.dof, level).effect(
         f"Difference in {measure.name}, {comparison(do, versus)}",
         centre,
         (moves[:, :1] - moves[:, 1:]).expand(-1, len(grid), -1),
@@ -101,24 +101,24 @@ def sensitivity(
     return Sensitivity(**{field.name: getattr(result, field.name) for field in fields(result)})
 
 
-def _effects(question: Question, measure: Outcome, correlations: Iterable[float]) -> list[Tensor]:
+def _effects(query: Query, measure: Outcome, correlations: Iterable[float]) -> list[Tensor]:
     """Compute the model's own effect under each correlation, all from the same noise."""
-    route, chosen = question.route, question.population.chosen(_ROWS)
-    rows = question.filled[chosen]
+    route, chosen = query.route, query.population.chosen(_ROWS)
+    rows = query.filled[chosen]
     shares = rows.weight / rows.weight.sum()
-    scenarios = [at_rows(do, chosen) for do in question.scenarios]
-    worlds = Simulation.of(question.model, route).worlds(rows.data, scenarios, _DRAWS // len(chosen))
+    scenarios = [at_rows(do, chosen) for do in query.scenarios]
+    worlds = Simulation.of(query.model, route).worlds(rows.data, scenarios, _DRAWS // len(chosen))
     (treatment,) = route.treatments
-    assignment = _monotone(question.model, treatment, rows.data.values)
+    assignment = _monotone(query.model, treatment, rows.data.values)
     own, independent = assignment.noise_at(rows.data.values[treatment], worlds.stratified()), ndtri(worlds.stratified())
-    arms = [_arm(question.model, worlds, worlds.causes(do), assignment) for do in worlds.scenarios]
+    arms = [_arm(query.model, worlds, worlds.causes(do), assignment) for do in worlds.scenarios]
 
-    def mean(law: MonotoneDistribution, peers: Tensor, correlation: float) -> Tensor:
+    def mean(distribution: MonotoneDistribution, peers: Tensor, correlation: float) -> Tensor:
         spread = math.sqrt(1 - correlation**2)
-        # The fitted law describes rows that took this treatment by themselves, so the noise is ranked among theirs.
+        # The fit describes rows that took this treatment by themselves, so the noise is ranked among theirs.
         gaps = independent + correlation / spread * (own - peers)
         noise = normal_quantile(ndtr(gaps).mean(0), ndtr(-gaps).mean(0))
-        return measure(law.from_noise(noise))[0].mean(0) @ shares
+        return measure(distribution.from_noise(noise))[0].mean(0) @ shares
 
     return [mean(*arms[0], correlation) - mean(*arms[1], correlation) for correlation in correlations]
 
@@ -126,7 +126,7 @@ def _effects(question: Question, measure: Outcome, correlations: Iterable[float]
 def _arm(
     model: TableModel, worlds: Worlds, world: Mapping[str, Tensor], assignment: MonotoneDistribution
 ) -> tuple[MonotoneDistribution, Tensor]:
-    """Return the outcome's law in a world, and quantiles of the treatment's noise in rows that take its treatment."""
+    """Return the outcome's distribution in a world, and quantiles of the treatment's noise in rows so treated."""
     ranks = (torch.arange(_QUADRATURE_POINTS).to(worlds.data.device).double() + 0.5) / _QUADRATURE_POINTS
     low, high = assignment.noise_interval(world[worlds.route.treatments[0]].expand(worlds.shape))
     peers = low[None] if torch.equal(low, high) else normal_between(low, high, ranks[:, None, None])
@@ -134,7 +134,7 @@ def _arm(
 
 
 def _monotone(model: TableModel, node: str, values: Mapping[str, Tensor]) -> MonotoneDistribution:
-    law = model.mechanism(node)(values)
-    if not isinstance(law, MonotoneDistribution):
+    distribution = model.mechanism(node)(values)
+    if not isinstance(distribution, MonotoneDistribution):
         raise ValueError(f"A correlation needs one learnt, ordered noise, but {node!r} is categorical or hand-written.")
-    return law
+    return distribution

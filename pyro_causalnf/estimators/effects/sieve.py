@@ -10,9 +10,10 @@ from pyro_causalnf.estimators.effects.overlooked import OVERLOOKED
 from pyro_causalnf.estimators.effects.population import Population
 from pyro_causalnf.estimators.effects.route import Route
 from pyro_causalnf.estimators.effects.worlds import Values
-from pyro_causalnf.mechanisms.levels import Levels
+from pyro_causalnf.mechanisms.scalar.levels import Levels
+from pyro_causalnf.observations import Rows
 from pyro_causalnf.scm import StructuralModel
-from pyro_causalnf.training.node import Rows
+from pyro_causalnf.seeding import normal, uniform
 
 __all__ = ["Sieve"]
 
@@ -53,8 +54,8 @@ class Sieve:
         self._curved = [row for row in range(len(inputs)) if len(inputs[row].unique()) > 3][:_MAX_CURVED_INPUTS]
         self._ranges = [(rows.amin(1), rows.amax(1)) for rows in (inputs[self._curved], scores)]
         rates = torch.linspace(0.5, 2.0, _WAVES, dtype=inputs.dtype, device=inputs.device)[:, None]
-        self._frequencies = rates * torch.randn_like(rates.expand(-1, len(inputs))) / math.sqrt(max(len(inputs), 1))
-        self._phases = 2 * math.pi * torch.rand_like(rates)
+        self._frequencies = rates * normal([_WAVES, len(inputs)], rates) / math.sqrt(max(len(inputs), 1))
+        self._phases = 2 * math.pi * uniform(rates.shape, rates)
         # A group at one value of a treatment cannot show an effect of its own, and the whole table needs none.
         is_part = population.totals() < 0.999 * self.num_rows
         self._has_own_effect = torch.stack([is_part, *map(population.varies, route.treatments)]).all(0)
@@ -117,11 +118,11 @@ class Sieve:
         scores = [values[self.route.outcome][None][:0]]
         for mechanism in map(self.model.mechanism, self.route.treatments):
             if set(mechanism.parents).intersection(self.route.held):
-                law = mechanism(known)
-                if isinstance(law, Levels) and len(law.levels) <= _MAX_ARMS:
-                    scores.append((law.logits[:, 1:] - law.logits[:, :1]).T.clamp(-12, 12))
+                distribution = mechanism(known)
+                if isinstance(distribution, Levels) and len(distribution.levels) <= _MAX_ARMS:
+                    scores.append((distribution.logits[:, 1:] - distribution.logits[:, :1]).T.clamp(-12, 12))
                 else:
-                    scores.append(law.mean[None].double())
+                    scores.append(distribution.mean[None].double())
         if self.mediators:
             scores.append(self._mediating.confine(self._mediating(values)[0]))
         return torch.cat(scores)

@@ -12,18 +12,18 @@ from pyro_causalnf.estimators.effects.overlooked import add_overlooked_terms
 from pyro_causalnf.estimators.effects.route import Route, Scenario
 from pyro_causalnf.estimators.effects.worlds import Reading, Worlds
 from pyro_causalnf.mechanisms import Mechanism
-from pyro_causalnf.mechanisms.leaf import Leaf
-from pyro_causalnf.mechanisms.part import Part
+from pyro_causalnf.mechanisms.scalar.block import ParameterBlock
+from pyro_causalnf.mechanisms.scalar.regression import RegressionMechanism
+from pyro_causalnf.observations import Observations
 from pyro_causalnf.scm import StructuralModel
-from pyro_causalnf.seeding import seeded
-from pyro_causalnf.training.dataset import Dataset
+from pyro_causalnf.seeding import new_seed, normal, seeded
 
 __all__ = ["Simulation"]
 
 _MAX_DIRECTIONS = 160
 _TYPICAL_ROWS = 8000
 
-Steps = Mapping[Part, Tensor]
+Steps = Mapping[ParameterBlock, Tensor]
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Simulation:
     def of(cls, model: StructuralModel, route: Route, abduct: bool = False) -> "Simulation":
         """Copy the mechanisms, with their Laplace posteriors."""
         copied = cls(route, {node: copy.deepcopy(model.mechanism(node)) for node in route.responding}, abduct, {})
-        return replace(copied, steps=_joined([_laplace(leaf) for _, leaf in copied._leaves()]))
+        return replace(copied, steps=_joined([_laplace(mechanism) for _, mechanism in copied._leaves()]))
 
     @classmethod
     def doubting(cls, model: StructuralModel, route: Route, abduct: bool, widen: Mapping[str, float]) -> "Simulation":
@@ -52,8 +52,11 @@ class Simulation:
         copied, blocks = cls.of(model, route, abduct), []
         moved = (*route.treatments, *route.responding)
         typical = model.simulate(_TYPICAL_ROWS, outputs=(*route.held, *moved))
-        for node, leaf in copied._leaves():
-            for block in (_laplace(leaf), add_overlooked_terms(leaf, moved, typical) if node in widen else {}):
+        for node, mechanism in copied._leaves():
+            for block in (
+                _laplace(mechanism),
+                add_overlooked_terms(mechanism, moved, typical) if node in widen else {},
+            ):
                 blocks.append({part: steps * widen.get(node, 1.0) for part, steps in block.items()})
         return replace(copied, steps=_joined(blocks))
 
@@ -66,12 +69,12 @@ class Simulation:
         basis = torch.linalg.qr(mixtures).Q
         return replace(self, steps={part: basis.T @ steps for part, steps in self.steps.items()})
 
-    def worlds(self, data: Dataset, scenarios: Sequence[Scenario], draws: int) -> Worlds:
+    def worlds(self, data: Observations, scenarios: Sequence[Scenario], draws: int) -> Worlds:
         return Worlds(self.mechanisms, self.route, data, scenarios, draws, self.abduct)
 
     def changes(self, worlds: Worlds, reading: Reading) -> Iterator[Tensor]:
         """For each direction, yield how a reading changes when the weights move one standard deviation along it."""
-        seed = int(torch.randint(2**31, ()))
+        seed = new_seed()
 
         def read() -> Tensor:
             worlds.forget_posterior()
@@ -88,13 +91,13 @@ class Simulation:
                 part.weight.copy_(weight)
             yield change
 
-    def _leaves(self) -> list[tuple[str, Leaf]]:
+    def _leaves(self) -> list[tuple[str, RegressionMechanism]]:
         modules = ((node, module) for node, mechanism in self.mechanisms.items() for module in mechanism.modules())
-        return [(node, leaf) for node, leaf in modules if isinstance(leaf, Leaf) and leaf.posterior_root is not None]
+        return [(node, m) for node, m in modules if isinstance(m, RegressionMechanism) and m.posterior_root is not None]
 
 
-def _laplace(leaf: Leaf) -> Steps:
-    parts, root = leaf.parts(), cast(Tensor, leaf.posterior_root)
+def _laplace(mechanism: RegressionMechanism) -> Steps:
+    parts, root = mechanism.parts(), cast(Tensor, mechanism.posterior_root)
     return dict(zip(parts, root.T.split([len(part.weight) for part in parts], 1), strict=True))
 
 
@@ -110,6 +113,6 @@ def _joined(blocks: Sequence[Steps]) -> Steps:
     steps = torch.cat(rows)
     if (count := len(steps)) > _MAX_DIRECTIONS:
         # A random subspace holds its share of any quantity's variance, to within a few percent.
-        basis = torch.linalg.qr(torch.randn(count, _MAX_DIRECTIONS).to(steps)).Q
+        basis = torch.linalg.qr(normal([count, _MAX_DIRECTIONS], steps)).Q
         steps = basis.T @ steps * (count / _MAX_DIRECTIONS) ** 0.5
     return dict(zip(parts, steps.split([len(part.weight) for part in parts], 1), strict=True))

@@ -12,7 +12,7 @@ from pyro_causalnf.estimators.effects.individual import row_outcomes
 from pyro_causalnf.estimators.effects.outcome import Outcome
 from pyro_causalnf.estimators.effects.population import Population
 from pyro_causalnf.estimators.effects.quantiles import outcome_quantiles, read_ranks
-from pyro_causalnf.estimators.effects.question import Method, Question
+from pyro_causalnf.estimators.effects.query import Method, Query
 from pyro_causalnf.estimators.effects.report import Report, comparison
 from pyro_causalnf.estimators.effects.result import Effect, checked_level
 from pyro_causalnf.estimators.effects.scales import Scale, check_scale, linked, reporting, scale_title
@@ -82,22 +82,22 @@ def effect(
         raise ValueError("quantiles cannot be combined with event or scale='odds_ratio'.")
     with torch.no_grad(), seeded(seed, model.device):
         population = Population.read(model, data, among, by, weights)
-        question = Question.read(model, data, outcome, [do, versus], population)
-        name, axes, robust = measure.name, [], not per_row and question.is_robust(method)
+        query = Query.read(model, data, outcome, [do, versus], population)
+        name, axes, robust = measure.name, [], not per_row and query.is_robust(method)
         if per_row:
-            question = replace(question, abduct=True)
-            mean, deviations, freedom = row_outcomes(question, measure)
+            query = replace(query, abduct=True)
+            mean, deviations, dof = row_outcomes(query, measure)
             labels = to_pandas(data).index[population.chosen().cpu().numpy()]
-            question = replace(question, population=replace(population, labels=labels))
+            query = replace(query, population=replace(population, labels=labels))
         elif quantiles is None:
-            averages = question.means(measure, robust)
-            mean, deviations, freedom = averages.mean, averages.deviations(), averages.freedom
+            averages = query.means(measure, robust)
+            mean, deviations, dof = averages.mean, averages.deviations(), averages.dof
         else:
             ranks = read_ranks(quantiles)
-            mean, deviations, freedom = outcome_quantiles(question, ranks, robust)
+            mean, deviations, dof = outcome_quantiles(query, ranks, robust)
             axes = [pd.Index(ranks, name="quantile")] if is_list_like(quantiles) else []
             name = f"quantiles of {outcome}" if axes else f"{quantiles} quantile of {outcome}"
-    report = Report(question, robust, freedom, level)
+    report = Report(query, robust, dof, level)
     arms = report.effect(name, mean, deviations, [_ARMS, *axes], bounds=measure.bounds)
     mean, deviations = linked(scale, mean, deviations)
     return report.effect(

@@ -8,12 +8,13 @@ from torch.distributions import Distribution
 from torch.special import ndtri
 
 from pyro_causalnf.estimators.effects.route import Route, Scenario
-from pyro_causalnf.handlers.interventions import intervened_value
-from pyro_causalnf.mechanisms.inflated import WithAtom
-from pyro_causalnf.mechanisms.levels import Levels
-from pyro_causalnf.mechanisms.scalar import MonotoneDistribution
+from pyro_causalnf.interventions import intervened_value
+from pyro_causalnf.mechanisms.scalar.distribution import MonotoneDistribution
+from pyro_causalnf.mechanisms.scalar.inflated import WithAtom
+from pyro_causalnf.mechanisms.scalar.levels import Levels
 from pyro_causalnf.noise import from_noise, sample_noise, to_noise
-from pyro_causalnf.training.dataset import Dataset
+from pyro_causalnf.observations import Observations
+from pyro_causalnf.seeding import permutation, uniform
 
 __all__ = ["Causes", "Measure", "Reading", "Values", "Worlds", "each_scenario", "in_each"]
 
@@ -45,7 +46,7 @@ class Worlds:
         self,
         mechanisms: Mapping[str, torch.nn.Module],
         route: Route,
-        data: Dataset,
+        data: Observations,
         scenarios: Sequence[Scenario],
         draws: int,
         abduct: bool,
@@ -60,8 +61,8 @@ class Worlds:
     def stratified(self) -> Tensor:
         """Draw uniforms that cover (0, 1) evenly in every row, which makes a few draws as good as many."""
         draws, rows = self.shape
-        lattice = torch.randperm(draws, device=self.data.device)[:, None].double() / draws
-        return ((lattice + torch.rand(rows, dtype=lattice.dtype, device=lattice.device)) % 1).clamp(min=1e-12)
+        lattice = permutation(draws, self.data.device)[:, None].double() / draws
+        return ((lattice + uniform([rows], lattice)) % 1).clamp(min=1e-12)
 
     def start(self, do: Scenario) -> dict[str, Tensor]:
         """Return the rows with one of `scenarios` applied, before any node responds."""
@@ -78,19 +79,19 @@ class Worlds:
 
     def value(self, node: str, causes: Values) -> Tensor:
         """Apply a responding node's mechanism to its noise."""
-        law = self.mechanisms[node](causes)
-        return from_noise(law, self.noise(node, law)).double()
+        distribution = self.mechanisms[node](causes)
+        return from_noise(distribution, self.noise(node, distribution)).double()
 
     def expected(self, causes: Values, measure: Measure) -> Tensor:
         """Return each row's expected measures of the outcome, as a (measures, rows) matrix."""
         measures = self._measures(self.mechanisms[self.route.outcome](causes), measure)
         return measures.expand(-1, -1, len(self.data)).mean(1)
 
-    def noise(self, node: str, law: Distribution) -> Tensor:
-        """Return a node's noise. `law` is its distribution in any world."""
+    def noise(self, node: str, distribution: Distribution) -> Tensor:
+        """Return a node's noise. `distribution` is its distribution in any world."""
         if node not in self._fresh:
-            is_normal = isinstance(law, MonotoneDistribution)
-            self._fresh[node] = ndtri(self._ranks[node]) if is_normal else sample_noise(law, self.shape)
+            is_normal = isinstance(distribution, MonotoneDistribution)
+            self._fresh[node] = ndtri(self._ranks[node]) if is_normal else sample_noise(distribution, self.shape)
         if self.abduct and node not in self._abducted:
             self._abducted[node] = self._posterior_noise(node)
         return (self._abducted if self.abduct else self._fresh)[node]
@@ -99,22 +100,26 @@ class Worlds:
         """Call this after changing a mechanism."""
         self._abducted.clear()
 
-    def _measures(self, law: Distribution, measure: Measure) -> Tensor:
+    def _measures(self, distribution: Distribution, measure: Measure) -> Tensor:
         """Return (measures, draws, rows). Levels and atoms are summed over exactly, which is smooth in the weights."""
-        if isinstance(law, Levels) and not self.abduct:
-            probs = law.probs.reshape(-1, *law.probs.shape[-2:]) if law.probs.dim() > 1 else law.probs[None, None]
-            return (probs @ measure(law.levels).T).movedim(-1, 0)
-        if isinstance(law, WithAtom) and not self.abduct:
-            at_atom = measure(law.log_atom.new_full((1, 1), law.atom))
-            return torch.lerp(self._measures(law.rest, measure), at_atom, law.log_atom.exp())
-        return measure(from_noise(law, self.noise(self.route.outcome, law)).double())
+        if isinstance(distribution, Levels) and not self.abduct:
+            probs = (
+                distribution.probs.reshape(-1, *distribution.probs.shape[-2:])
+                if distribution.probs.dim() > 1
+                else distribution.probs[None, None]
+            )
+            return (probs @ measure(distribution.levels).T).movedim(-1, 0)
+        if isinstance(distribution, WithAtom) and not self.abduct:
+            at_atom = measure(distribution.log_atom.new_full((1, 1), distribution.atom))
+            return torch.lerp(self._measures(distribution.rest, measure), at_atom, distribution.log_atom.exp())
+        return measure(from_noise(distribution, self.noise(self.route.outcome, distribution)).double())
 
     def _posterior_noise(self, node: str) -> Tensor:
-        law, value = self.mechanisms[node](self.data.values), self.data.values[node]
-        if isinstance(law, MonotoneDistribution):
-            noise = law.noise_at(value, self._ranks[node])
+        distribution, value = self.mechanisms[node](self.data.values), self.data.values[node]
+        if isinstance(distribution, MonotoneDistribution):
+            noise = distribution.noise_at(value, self._ranks[node])
         else:
-            noise = to_noise(law.expand(self.shape), value.expand(self.shape))
+            noise = to_noise(distribution.expand(self.shape), value.expand(self.shape))
         if node not in self.data.excluded:
             return noise
         unseen = self.data.excluded[node].reshape(-1, *[1] * (noise.dim() - 2))

@@ -8,6 +8,7 @@ import pandas as pd
 import torch
 
 from pyro_causalnf.mechanisms import Domain
+from pyro_causalnf.seeding import generator
 from pyro_causalnf.tables.columns.base import Cells, Column
 
 __all__ = ["DequantizedColumn", "dequantized"]
@@ -28,7 +29,7 @@ class DequantizedColumn(Column):
         return f"{self.discrete.kind}, dequantized"
 
     def encode(self, cells: Cells) -> np.ndarray:
-        return self._ranks(cells) + torch.rand(len(cells), dtype=torch.float64).numpy()
+        return self._ranks(cells) + torch.rand(len(cells), dtype=torch.float64, generator=generator()).numpy()
 
     def encode_setting(self, cells: Cells) -> np.ndarray:
         return self._ranks(cells) + 0.5

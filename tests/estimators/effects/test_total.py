@@ -9,7 +9,7 @@ from scipy.special import expit
 from scipy.stats import norm
 
 import pyro_causalnf as cnf
-from pyro_causalnf.estimators.effects import question, robust
+from pyro_causalnf.estimators.effects import query, robust
 
 pytestmark = pytest.mark.filterwarnings("error::pyro_causalnf.CausalWarning")
 T = ("y", {"t": 1}, {"t": 0})
@@ -181,7 +181,7 @@ def test_a_pilot_on_some_rows_leaves_the_answer_as_it_is(fit, near, monkeypatch)
     table = pd.DataFrame({"z": z, "t": 0.5 * z + u}).assign(y=lambda x: np.sin(2 * x.t) + x.z.abs() + v)
     scm = fit(table)
     full = scm.effect(table, *T, among=z > 0)
-    monkeypatch.setattr(question, "_PILOT_ROWS", 1200)
+    monkeypatch.setattr(query, "_PILOT_ROWS", 1200)
     quick = scm.effect(table, *T, among=z > 0)
     near(quick, np.sin(2), 0.06)
     assert quick.estimate != full.estimate

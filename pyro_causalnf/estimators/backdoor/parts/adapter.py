@@ -37,53 +37,55 @@ class Adapter(Part):
 
     @torch.no_grad()
     def start(self, value: Tensor, context: Tensor) -> None:
-        self.has_rsample = self._law(context[:2], context[:2].shape[:-1]).has_rsample
+        self.has_rsample = self._distribution(context[:2], context[:2].shape[:-1]).has_rsample
 
     def describe(self) -> str:
         return type(self._given[0]).__name__
 
     def log_prob(self, value: Tensor, context: Tensor) -> Tensor:
-        law = self._law(context, torch.broadcast_shapes(value.shape[:-1], context.shape[:-1]))
+        distribution = self._distribution(context, torch.broadcast_shapes(value.shape[:-1], context.shape[:-1]))
         value = value.to(self._dtype)
         # An encoder may propose values outside a bounded prior. They have no weight, and must not fail validation.
         with suppress(NotImplementedError):
-            if law.support is not None and not (inside := law.support.check(value)).all():
-                value = torch.where(inside[..., None], value, law.sample())
-                return law.log_prob(value).double().masked_fill(~inside, -torch.inf)
-        return law.log_prob(value).double()
+            if distribution.support is not None and not (inside := distribution.support.check(value)).all():
+                value = torch.where(inside[..., None], value, distribution.sample())
+                return distribution.log_prob(value).double().masked_fill(~inside, -torch.inf)
+        return distribution.log_prob(value).double()
 
     def sample(self, context: Tensor, shape: torch.Size) -> Tensor:
-        law = self._law(context, shape)
-        return (law.rsample() if law.has_rsample else law.sample()).double()
+        distribution = self._distribution(context, shape)
+        return (distribution.rsample() if distribution.has_rsample else distribution.sample()).double()
 
     @property
     def _dtype(self) -> torch.dtype:
         weights = (tensor for tensor in chain(self.parameters(), self.buffers()) if tensor.is_floating_point())
         return next((tensor.dtype for tensor in weights), torch.get_default_dtype())
 
-    def _law(self, context: Tensor, shape: torch.Size) -> Distribution:
-        (law,), context = self._given, context.to(self._dtype).expand(*shape, -1)
+    def _distribution(self, context: Tensor, shape: torch.Size) -> Distribution:
+        (distribution,), context = self._given, context.to(self._dtype).expand(*shape, -1)
         arguments = [context] if self.context_features else []
-        if hasattr(law, "distribution"):
-            law = law.distribution(*arguments)
-        elif hasattr(law, "condition") and not isinstance(law, Distribution):
-            law = law.condition(context)
-        elif not isinstance(law, Distribution | Transform):
-            law = law(*arguments)
+        if hasattr(distribution, "distribution"):
+            distribution = distribution.distribution(*arguments)
+        elif hasattr(distribution, "condition") and not isinstance(distribution, Distribution):
+            distribution = distribution.condition(context)
+        elif not isinstance(distribution, Distribution | Transform):
+            distribution = distribution(*arguments)
         elif arguments:
-            raise TypeError(f"A {type(law).__name__} reads no context, so it can only be the prior.")
-        if isinstance(law, Transform):
-            law = TransformedDistribution(Independent(Normal(context.new_zeros(self.features), 1.0), 1), law)
-        if not isinstance(law, Distribution):
-            raise TypeError(f"{self.describe()} must give a distribution, but gave a {type(law).__name__}.")
-        if not law.event_shape and law.batch_shape[-1:] in ((), (self.features,)):
-            law = Independent(law.expand((*shape, self.features)), 1)
-        if law.event_shape != (self.features,):
+            raise TypeError(f"A {type(distribution).__name__} reads no context, so it can only be the prior.")
+        if isinstance(distribution, Transform):
+            distribution = TransformedDistribution(
+                Independent(Normal(context.new_zeros(self.features), 1.0), 1), distribution
+            )
+        if not isinstance(distribution, Distribution):
+            raise TypeError(f"{self.describe()} must give a distribution, but gave a {type(distribution).__name__}.")
+        if not distribution.event_shape and distribution.batch_shape[-1:] in ((), (self.features,)):
+            distribution = Independent(distribution.expand((*shape, self.features)), 1)
+        if distribution.event_shape != (self.features,):
             raise ValueError(
                 f"{self.describe()} must give a distribution over rows of {self.features} numbers, on a last axis, "
-                f"but its batch shape is {tuple(law.batch_shape)} and its event shape {tuple(law.event_shape)}."
+                f"but its shape is {tuple(distribution.batch_shape)} + {tuple(distribution.event_shape)}."
             )
-        return law if law.batch_shape == shape else law.expand(shape)
+        return distribution if distribution.batch_shape == shape else distribution.expand(shape)
 
 
 def _modules_in(item: object, seen: set[int]) -> Iterator[nn.Module]:

@@ -8,9 +8,12 @@ from pyro.distributions import TorchDistribution
 from torch import Tensor, nn
 
 from pyro_causalnf.estimators.backdoor.parts.base import Part, under
-from pyro_causalnf.mechanisms import Domain, Mechanism, from_record, to_record
+from pyro_causalnf.learning.search import fit_mechanism, refit_mechanism
+from pyro_causalnf.mechanisms import Domain, Mechanism
 from pyro_causalnf.noise import to_noise
-from pyro_causalnf.training.node import Rows, fit_mechanism, refit_mechanism
+from pyro_causalnf.observations import Rows
+from pyro_causalnf.saving import from_record, to_record
+from pyro_causalnf.seeding import new_seed
 
 __all__ = ["Chain"]
 
@@ -28,7 +31,7 @@ class Chain(Part):
         mechanisms = []
         for rows in _regressions(value, context):
             parents = dict(zip(rows.parents, domains, strict=False))
-            mechanisms.append(fit_mechanism(domains[len(parents)], parents, rows, int(torch.randint(2**31, ()))))
+            mechanisms.append(fit_mechanism(domains[len(parents)], parents, rows, new_seed()))
         return cls(mechanisms, context.shape[1])
 
     def refit(self, value: Tensor, context: Tensor) -> None:
@@ -37,11 +40,15 @@ class Chain(Part):
             refit_mechanism(mechanism, [rows].copy)
 
     def log_prob(self, value: Tensor, context: Tensor) -> Tensor:
-        return torch.stack([law.log_prob(column) for law, column in self._laws(value, context)]).sum(0)
+        return torch.stack(
+            [distribution.log_prob(column) for distribution, column in self._distributions(value, context)]
+        ).sum(0)
 
     def noise(self, value: Tensor, context: Tensor) -> Tensor:
         """Return each column's standard normal noise. An unordered category has none, and gets a fresh draw."""
-        noises = [(to_noise(law, column), column) for law, column in self._laws(value, context)]
+        noises = [
+            (to_noise(distribution, column), column) for distribution, column in self._distributions(value, context)
+        ]
         return torch.stack([u if u.shape == column.shape else torch.randn_like(column) for u, column in noises], -1)
 
     def sample(self, context: Tensor, shape: torch.Size) -> Tensor:
@@ -63,7 +70,7 @@ class Chain(Part):
     def _mechanisms(self) -> Iterator[Mechanism]:
         return (mechanism for mechanism in self.mechanisms if isinstance(mechanism, Mechanism))
 
-    def _laws(self, value: Tensor, context: Tensor) -> Iterator[tuple[TorchDistribution, Tensor]]:
+    def _distributions(self, value: Tensor, context: Tensor) -> Iterator[tuple[TorchDistribution, Tensor]]:
         columns = _named(context, value)
         for index, mechanism in enumerate(self._mechanisms(), self.context_features):
             yield mechanism(columns), columns[str(index)]

@@ -5,8 +5,8 @@ from torch import Tensor, nn
 from torch.linalg import cholesky, solve_triangular
 
 from pyro_causalnf.estimators.backdoor.parts.base import CACHED_ROWS, Part, Scaling
-from pyro_causalnf.mechanisms.scalar import normal_log_density
-from pyro_causalnf.training.dataset import chunks
+from pyro_causalnf.mechanisms.scalar.distribution import normal_log_density
+from pyro_causalnf.observations import chunks
 
 __all__ = ["LinearGaussian", "correlation"]
 
@@ -38,10 +38,10 @@ class LinearGaussian(Part):
         self.outputs.measure(value)
         self.inputs.measure(context)
         moments, count = correlation((context, self.inputs), (value, self.outputs)), self.context_features
-        weight, freedom = _regress(moments[:count, :count], moments[:count, count:], len(value))
+        weight, dof = _regress(moments[:count, :count], moments[:count, count:], len(value))
         residual = torch.cat([-weight, torch.eye(self.features).to(weight)], 1)
-        covariance = residual @ moments @ residual.T * len(value) / freedom
-        self._assign(weight, torch.zeros_like(self.bias), cholesky(_shrunk(covariance, freedom)))
+        covariance = residual @ moments @ residual.T * len(value) / dof
+        self._assign(weight, torch.zeros_like(self.bias), cholesky(_shrunk(covariance, dof)))
 
     @classmethod
     @torch.no_grad()
@@ -106,19 +106,19 @@ def _regress(gram: Tensor, cross: Tensor, count: int) -> tuple[Tensor, float]:
     """Return ridge weights and the residual degrees of freedom, choosing the ridge by generalised cross-validation."""
     strengths, axes = torch.linalg.eigh(gram)
     strengths, projected, ridges = strengths.clamp(min=0), axes.T @ cross, gram.new_tensor(_RIDGES)[:, None]
-    freedom = count - 1 - (strengths / (strengths + ridges)).sum(1)
+    dof = count - 1 - (strengths / (strengths + ridges)).sum(1)
     unexplained = 1 - (strengths + 2 * ridges) / (strengths + ridges) ** 2 @ projected.square()
-    error = unexplained.clamp(min=_JITTER).log().mean(1) - 2 * freedom.clamp(min=_JITTER).log()
-    error[:-1].masked_fill_(freedom[:-1] < count / 5, torch.inf)
+    error = unexplained.clamp(min=_JITTER).log().mean(1) - 2 * dof.clamp(min=_JITTER).log()
+    error[:-1].masked_fill_(dof[:-1] < count / 5, torch.inf)
     least = int((error <= error.min() + _RIDGE_GAIN).nonzero()[0])
-    return (axes @ (projected / (strengths + ridges[least])[:, None])).T, float(freedom[least])
+    return (axes @ (projected / (strengths + ridges[least])[:, None])).T, float(dof[least])
 
 
-def _shrunk(covariance: Tensor, freedom: float) -> Tensor:
+def _shrunk(covariance: Tensor, dof: float) -> Tensor:
     """Shrink the correlations by the share of their size that sampling noise accounts for, if rows are few."""
     variances = covariance.diagonal().clamp(min=0) + _JITTER
     share = 0.0
-    if freedom < _ROWS_PER_COLUMN * len(covariance):
+    if dof < _ROWS_PER_COLUMN * len(covariance):
         squares = (covariance.square() / variances.outer(variances)).clamp(max=1)
-        share = min(float((1 - squares).square().triu(1).sum() / freedom / (squares.triu(1).sum() + _JITTER)), 1.0)
+        share = min(float((1 - squares).square().triu(1).sum() / dof / (squares.triu(1).sum() + _JITTER)), 1.0)
     return (1 - share) * (covariance - covariance.diagonal().diag()) + variances.diag()

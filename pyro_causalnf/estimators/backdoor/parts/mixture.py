@@ -10,7 +10,7 @@ from torch.nn.functional import silu
 
 from pyro_causalnf.estimators.backdoor.parts.base import Part, Scaling, join
 from pyro_causalnf.estimators.backdoor.parts.linear import LinearGaussian
-from pyro_causalnf.mechanisms.scalar import normal_log_density
+from pyro_causalnf.mechanisms.scalar.distribution import normal_log_density
 
 __all__ = ["Mixture"]
 

@@ -8,7 +8,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 from pyro_causalnf.estimators.backdoor.parts.base import Part, Scaling, join
 from pyro_causalnf.estimators.backdoor.parts.linear import LinearGaussian
 from pyro_causalnf.flows import ConditionalCausalFlow
-from pyro_causalnf.mechanisms.scalar import normal_log_density
+from pyro_causalnf.mechanisms.scalar.distribution import normal_log_density
 
 __all__ = ["VAE", "BernoulliMLP", "Flow", "GaussianMLP"]
 
@@ -164,10 +164,10 @@ class Flow(Part):
         self.inputs.measure(context)
 
     def log_prob(self, value: Tensor, context: Tensor) -> Tensor:
-        return self._law(context).log_prob(self.outputs(value).float()) - self.outputs.log_volume
+        return self._distribution(context).log_prob(self.outputs(value).float()) - self.outputs.log_volume
 
     def sample(self, context: Tensor, shape: torch.Size) -> Tensor:
-        return self.outputs.restore(self._law(context.expand(*shape, -1)).rsample())
+        return self.outputs.restore(self._distribution(context.expand(*shape, -1)).rsample())
 
-    def _law(self, context: Tensor) -> TorchDistribution:
+    def _distribution(self, context: Tensor) -> TorchDistribution:
         return self.flow.distribution(join(self.inputs(context), context.new_ones(1)))

@@ -1,0 +1,155 @@
+"""What an intervention can be, and the value it gives a node. The handlers and the tensor sweeps share this."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias, TypeGuard
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.distributions import Bernoulli, Categorical, Distribution, constraints
+
+from pyro_causalnf.errors import listing, warn
+from pyro_causalnf.mechanisms.domain import nearest_codes
+from pyro_causalnf.mechanisms.scalar.distribution import ScalarDistribution
+from pyro_causalnf.noise.wrappers import representative
+
+__all__ = [
+    "Intervention",
+    "as_tensor",
+    "broadcast",
+    "intervened_value",
+    "is_function",
+    "named",
+    "require_possible",
+    "support_of",
+]
+
+Intervention: TypeAlias = Tensor | float | Callable[[Tensor], Tensor] | Distribution
+"""A value (one, one per row, or a batch of scenarios), a function of the natural value, or a distribution."""
+
+
+def is_function(intervention: object) -> TypeGuard[Callable[[Tensor], Tensor]]:
+    """Whether the intervention reads the node's natural value. Pyro's distributions are callable, and do not."""
+    return callable(intervention) and not isinstance(intervention, Distribution)
+
+
+def named(values: object, what: str) -> dict[Any, Any]:
+    """Copy a mapping from names to values, or say that one was expected."""
+    if not isinstance(values, Mapping):
+        raise TypeError(f"{what} must be a dict from names to values, like {{'t': 1.0}}, not {type(values).__name__}.")
+    return dict(values)
+
+
+def as_tensor(name: object, value: Any, device: torch.device | None = None) -> Tensor:
+    """Read numbers as a tensor, without rounding Python's floats to float32."""
+    if isinstance(value, Tensor):
+        return value if device is None else value.to(device)
+    array = np.asarray(value)
+    if array.dtype.kind not in "biuf":
+        raise TypeError(
+            f"The value for {name!r} must be a number or a tensor, not {value!r:.60}. "
+            "Labels belong to the table methods; here a category is its code."
+        )
+    return torch.as_tensor(array.astype(np.float64), device=device)
+
+
+def broadcast(name: object, given: Sequence[int], expected: Sequence[int]) -> torch.Size:
+    """Broadcast the shape of a user's value with its site's."""
+    if given == expected or not given:
+        return torch.Size(expected)
+    try:
+        return torch.Size(np.broadcast_shapes(given, expected))
+    except ValueError:
+        raise ValueError(
+            f"The value for {name!r} has shape {tuple(given)}, which does not broadcast with {tuple(expected)}. "
+            "Give one value or one per row, and put scenarios on an axis to the left of the rows."
+        ) from None
+
+
+def intervened_value(
+    name: object, intervention: Intervention, natural: Tensor, allowed: Distribution | Sequence[float] = ()
+) -> Tensor:
+    """Return the value that an intervention gives a node. It broadcasts with `natural`, and has its dtype.
+
+    Args:
+        name: The node, for messages.
+        intervention: A value, a function or a distribution.
+        natural: The value the node would have had. Only a function reads more than its shape and dtype.
+        allowed: The node's levels, or its distribution. The default allows any finite number.
+    """
+    if isinstance(intervention, Distribution):
+        rows = natural.shape[: natural.dim() - len(intervention.event_shape)]
+        lottery = intervention.expand(broadcast(name, intervention.batch_shape, rows))
+        given: Any = lottery.rsample() if lottery.has_rsample else lottery.sample()
+    else:
+        given = intervention(natural) if is_function(intervention) else intervention
+    value = as_tensor(name, given, natural.device)
+    shape = broadcast(name, value.shape, natural.shape)
+    levels = _levels(allowed, natural.device)
+    if levels is not None:
+        return _nearest_level(name, value, levels).to(natural.dtype)
+    if natural.is_floating_point():
+        value = value.to(natural.dtype)
+    distribution = representative(allowed) if isinstance(allowed, Distribution) else None
+    support = _lasting_support(distribution)
+    require_possible(f"Cannot set {name!r} to", value.expand(shape) if support.event_dim else value, support)
+    if isinstance(distribution, ScalarDistribution) and not support_of(distribution).check(value).all():
+        warn(f"{name!r} is set outside the values of its data, {distribution.support}. The answer is an extrapolation.")
+    return value.to(natural.dtype)
+
+
+def require_possible(complaint: str, value: Tensor, support: constraints.Constraint) -> None:
+    """Raise unless every entry is finite and in the support. The message starts with `complaint` and the entry."""
+    if value.is_floating_point() and not value.detach().sum().isfinite():
+        _require(complaint, value, value.isfinite(), "It must be a finite number.")
+    if support is not constraints.real:
+        _require(complaint, value, support.check(value), f"It must lie in the site's support, {support}.")
+
+
+def support_of(distribution: Distribution) -> Any:
+    """Return a distribution's support, or the real numbers if it states none."""
+    try:
+        return representative(distribution).support or constraints.real
+    except NotImplementedError:
+        return constraints.real
+
+
+def _levels(allowed: Distribution | Sequence[float], device: torch.device) -> Tensor | None:
+    """List the possible values. A node that was constant in the data is taken to have others too."""
+    if isinstance(allowed, Distribution):
+        distribution = representative(allowed)
+        listed = isinstance(distribution, Bernoulli | Categorical) or (
+            distribution.has_enumerate_support and hasattr(distribution, "levels")
+        )
+        allowed = distribution.enumerate_support(expand=False).flatten().tolist() if listed else ()
+    return torch.tensor(allowed, dtype=torch.float64, device=device) if len(allowed) > 1 else None
+
+
+def _lasting_support(distribution: Distribution | None) -> constraints.Constraint:
+    """Drop bounds that were only inferred from data, and those that go with the old mechanism: Uniform(x, x + 1)."""
+    if distribution is None or isinstance(distribution, ScalarDistribution):
+        return constraints.real
+    support = support_of(distribution)
+    inner = getattr(support, "base_constraint", support)
+    movable = any(isinstance(bound, Tensor) for bound in vars(inner).values())
+    return constraints.real if movable and not inner.is_discrete else support
+
+
+def _nearest_level(name: object, value: Tensor, levels: Tensor) -> Tensor:
+    """Snap to the sorted levels, since 0.1 in float32 is not the level 0.1."""
+    exact = value.double()
+    nearest = levels.take(nearest_codes(exact, levels))
+    matches = value == nearest.float() if value.dtype == torch.float32 else exact == nearest
+    if not matches.all():
+        _require(f"Cannot set {name!r} to", value, matches, f"Valid choices: {listing(map(_plain, levels.tolist()))}.")
+    return nearest
+
+
+def _require(complaint: str, value: Tensor, valid: Tensor, rule: str) -> None:
+    if not valid.all():
+        culprit = value.expand(valid.shape + value.shape[valid.dim() :])[~valid][0]
+        raise ValueError(f"{complaint} {_plain(culprit.tolist())}. {rule}")
+
+
+def _plain(number: Any) -> Any:
+    return int(number) if isinstance(number, float) and number.is_integer() else number

@@ -1,0 +1,90 @@
+"""Fitting binary, ordinal and categorical nodes."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from pyro_causalnf.learning.search.candidate import Candidate
+from pyro_causalnf.learning.search.regression import fit_line
+from pyro_causalnf.mechanisms import Domain, Mechanism
+from pyro_causalnf.mechanisms.scalar.cumulative import Cumulative, Cutpoints
+from pyro_causalnf.mechanisms.scalar.regressor import Regressor
+from pyro_causalnf.mechanisms.scalar.stepwise import Stepwise
+from pyro_causalnf.observations import Rows
+
+__all__ = ["BINARY", "fit_cumulative", "fit_levels", "step_rows"]
+
+BINARY = Domain("ordinal", levels=(0.0, 1.0))
+
+_MAX_LEVELS_FOR_STEPWISE_ORDINAL = 12
+# Fewer rows than this outside the commonest level cannot show a curve.
+_MIN_EVENTS_FOR_CURVES = 25
+
+
+def fit_levels(domain: Domain, parents: Mapping[str, Domain], rows: Rows, generator: torch.Generator) -> Mechanism:
+    """Fit one shift for all levels where that is enough, and otherwise a function per level."""
+    count = len(domain.levels)
+    if count == 1 or (domain.kind == "categorical" and parents and count > 2):
+        return _fit_stepwise(domain, parents, rows, generator)[0]
+    candidate = fit_cumulative(domain, parents, rows, generator)
+    if parents and 2 < count <= _MAX_LEVELS_FOR_STEPWISE_ORDINAL:
+        stepwise, score = _fit_stepwise(domain, parents, rows, generator)
+        if score > candidate.score + 3:
+            return stepwise
+    return candidate.finished()
+
+
+def fit_cumulative(
+    domain: Domain, parents: Mapping[str, Domain], rows: Rows, generator: torch.Generator
+) -> Candidate[Cumulative]:
+    rows = rows.tallied()
+    tally = _tally(domain, rows)
+    # Half a row at each level keeps a level that these rows lack possible.
+    cuts = ((tally + 0.5).cumsum(0)[:-1] / (tally + 0.5).sum()).logit()
+    log_gaps = cuts.diff().log()
+    cutpoints = Cutpoints(log_gaps, torch.full_like(log_gaps, 0.02))
+    mechanism = Cumulative(rows.inputs(parents), domain, Regressor.constant(-cuts[0]), cutpoints)
+    candidate = Candidate.of(mechanism, rows, generator).changed("frequencies")
+    if not parents:
+        return candidate
+    for _ in range(2):
+        candidate = candidate.located(fit_line(candidate.location_problem()))
+    if tally.sum() - tally.max() < _MIN_EVENTS_FOR_CURVES:
+        return candidate
+    # The quadratic is only good nearby, so the search is repeated while it moves far.
+    for _ in range(3):
+        previous, candidate = candidate, candidate.or_better(candidate.relocated(), margin=1)
+        if candidate.score < previous.score + 10:
+            break
+    return candidate
+
+
+def step_rows(domain: Domain, ranks: Tensor, rows: Rows, step: int) -> Rows:
+    """Return the rows that reach a step of a `Stepwise` mechanism, valued 1 where they stop there."""
+    rank = ranks[domain.codes(rows.value)]
+    return Rows(rows.parents, (rank == step).to(rows.value.dtype), rows.weight)[rank >= step]
+
+
+def _fit_stepwise(
+    domain: Domain, parents: Mapping[str, Domain], rows: Rows, generator: torch.Generator
+) -> tuple[Stepwise, float]:
+    tally = _tally(domain, rows)
+    # Unordered levels go by frequency, which no renaming changes.
+    order = tally.argsort(descending=True, stable=True)
+    ranks = order.argsort() if domain.kind == "categorical" else order.sort().values
+    steps, score = [], 0.0
+    for step in range(len(tally) - 1):
+        reached = step_rows(domain, ranks, rows, step)
+        if not len(reached):
+            reached = Rows({}, rows.value.new_tensor(BINARY.levels))
+        candidate = fit_cumulative(BINARY, {name: parents[name] for name in reached.parents}, reached, generator)
+        steps.append(candidate.finished())
+        score += candidate.score
+    stepwise = Stepwise(list(parents), domain, ranks, steps)
+    stepwise.history = (("levels", rows.mean_log_density(stepwise)),)
+    return stepwise, score
+
+
+def _tally(domain: Domain, rows: Rows) -> Tensor:
+    return domain.codes(rows.value).bincount(rows.counts, minlength=len(domain.levels))

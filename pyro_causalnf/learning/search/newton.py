@@ -1,0 +1,84 @@
+"""Second-order maximisation of a mechanism's own log-density, over all of its weights at once."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from pyro_causalnf.learning.learner import Reduce
+from pyro_causalnf.learning.search.objective import Objective
+from pyro_causalnf.learning.search.regression.evidence import cholesky
+from pyro_causalnf.mechanisms.scalar.block import ParameterBlock
+from pyro_causalnf.mechanisms.scalar.regression import RegressionMechanism
+from pyro_causalnf.observations import Batches, Rows
+
+__all__ = ["Optimum", "maximise"]
+
+# The curvature is computed afresh once the log-density per row has risen by this much.
+_STALE_AFTER = 0.05
+
+
+@dataclass(frozen=True)
+class Optimum:
+    """The log-density reached, and each part's effective number of weights."""
+
+    log_density: float
+    dof: dict[ParameterBlock, float]
+
+
+@torch.no_grad()
+def maximise(
+    mechanism: RegressionMechanism,
+    rows: Rows | Batches,
+    max_steps: int,
+    tolerance: float,
+    reduce: Reduce | None = None,
+    sampler: torch.Generator | None = None,
+) -> Optimum:
+    """Maximise in place by Gauss-Newton with BFGS corrections, and keep the Laplace posterior in the mechanism.
+
+    Args:
+        mechanism: The mechanism, whose weights are the starting point and must require gradients.
+        rows: Few enough rows to keep their features in memory, or a function that gives all afresh on every call.
+        max_steps: The most steps to try.
+        tolerance: Stop when a step promises fewer nats than this.
+        reduce: Sums a tensor over the processes that each hold some of the rows.
+        sampler: Picks some of many rows to estimate the curvature from, which leaves the posterior rough.
+    """
+    objective, weights, parts = Objective(mechanism, rows, reduce), mechanism.weights(), mechanism.parts()
+    value, gradient = objective.at(weights)
+    if not math.isfinite(value):
+        return Optimum(-math.inf, dict.fromkeys(parts, 0.0))
+    corrected = exact = objective.curvature(sampler)
+    value_when_exact, stride = value, 1.0
+    for _ in range(max_steps):
+        step = stride * torch.cholesky_solve(gradient[:, None], cholesky(corrected))[:, 0]
+        promise = float(gradient @ step)
+        if promise / 2 < tolerance:
+            break
+        trial_value, trial_gradient = objective.at(weights + step)
+        if trial_value <= value:
+            # Go to the top of the parabola through what is known of this line.
+            stride *= max(promise / 2 / (promise + value - trial_value), 0.2)
+            continue
+        corrected = _bfgs(corrected, step, gradient - trial_gradient)
+        weights, value, gradient, stride = weights + step, trial_value, trial_gradient, min(3 * stride, 1.0)
+        if value - value_when_exact > _STALE_AFTER * objective.num_rows:
+            corrected = exact = objective.curvature(sampler)
+            value_when_exact = value
+    mechanism.set_weights(weights)
+    identity = torch.eye(len(weights), dtype=weights.dtype, device=weights.device)
+    mechanism.posterior_root = root = torch.linalg.solve_triangular(cholesky(exact).T, identity, upper=True)
+    determined = (1 - objective.precision * root.square().sum(1)).split([len(part.weight) for part in parts])
+    dof = {part: float(share.sum()) for part, share in zip(parts, determined, strict=True)}
+    return Optimum(value - objective.log_prior(weights), dof)
+
+
+def _bfgs(matrix: Tensor, step: Tensor, change: Tensor) -> Tensor:
+    """Correct the curvature along a step, with Powell's damping to keep it positive definite."""
+    expected = matrix @ step
+    assumed, seen = float(step @ expected), float(step @ change)
+    if seen < 0.2 * assumed:
+        change = torch.lerp(expected, change, 0.8 * assumed / (assumed - seen))
+    return matrix + change.outer(change) / (step @ change) - expected.outer(expected) / assumed

@@ -1,0 +1,141 @@
+"""Fit every mechanism of a graph. The likelihood splits by node, except where cells are missing."""
+
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from functools import partial
+from tempfile import TemporaryDirectory
+from typing import TypeVar
+
+import numpy as np
+import torch
+from tqdm import tqdm
+
+from pyro_causalnf.graph import CausalGraph
+from pyro_causalnf.inference import Pattern, complete
+from pyro_causalnf.learning.checkpoint import Checkpoint
+from pyro_causalnf.learning.cluster import Cluster
+from pyro_causalnf.learning.em import expectation_maximisation, starting_rows
+from pyro_causalnf.learning.learner import Learner, NodeTask, by_learner
+from pyro_causalnf.learning.search import Search
+from pyro_causalnf.learning.spool import Spool
+from pyro_causalnf.mechanisms import Domain, Mechanism
+from pyro_causalnf.observations import Observations, chunks
+from pyro_causalnf.scm import StructuralModel
+from pyro_causalnf.seeding import permutation, seeded
+
+__all__ = ["Trainer"]
+
+T = TypeVar("T")
+
+_MAX_EM_ROWS = 100_000
+_CPU = torch.device("cpu")
+
+
+@dataclass
+class Trainer:
+    """Fits mechanisms to tensors. The result depends on the data and the seed alone, also after a resumption.
+
+    Attributes:
+        graph: A graph whose nodes are strings.
+        domains: The values that each node can take.
+        learners: What fits each node. The default is the search.
+        seed: The source of all the fit's randomness.
+        progress: Whether to show progress bars.
+        checkpoint: Where finished steps are kept.
+        device: Where to pass over many rows. Data and results are on the CPU.
+    """
+
+    graph: CausalGraph
+    domains: Mapping[str, Domain]
+    seed: int = 0
+    progress: bool = False
+    checkpoint: Checkpoint = field(default_factory=Checkpoint)
+    device: torch.device = _CPU
+    learners: Mapping[str, Learner] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self._parents = {str(node): [str(parent) for parent in self.graph.parents(node)] for node in self.graph.nodes}
+        seeds = np.random.SeedSequence(self.seed % 2**64).generate_state(len(self._parents))
+        self._node_seeds = dict(zip(self._parents, seeds.tolist(), strict=True))
+        self.checkpoint.depend_on((self._parents, self.domains, self.seed))
+
+    def fit(self, data: Observations) -> dict[str, Mechanism]:
+        """Choose and fit each node's mechanism on rows that fit in memory."""
+        self.checkpoint.depend_on(data)
+        latent = Pattern(self.graph, data).latent
+        if latent and len(data) > _MAX_EM_ROWS:
+            with seeded(self.seed):
+                sample = data[permutation(len(data))[:_MAX_EM_ROWS]]
+            return self.refit(self.fit(sample), (data[part] for part in chunks(len(data), _MAX_EM_ROWS)))
+        mechanisms = self._choose("Fitting", list(self._parents), data)
+        if tied := [node for node, parents in self._parents.items() if latent.keys() & {node, *parents}]:
+            # Complete rows may be unlike the rest, so the forms are chosen again once the gaps can be filled.
+            mechanisms |= self._settle("Filling gaps", tied, mechanisms, data)
+            with seeded(self.seed):
+                completed = complete(StructuralModel(self.graph, mechanisms), data)
+            mechanisms |= self._choose("Fitting again", tied, completed)
+            mechanisms |= self._settle("Filling gaps again", tied, mechanisms, data)
+        return mechanisms
+
+    def refit(
+        self, mechanisms: dict[str, Mechanism], batches: Iterable[Observations], cluster: Cluster | None = None
+    ) -> dict[str, Mechanism]:
+        """Keep the forms of mechanisms fitted to a sample, and fit their weights to all the rows.
+
+        The batches are read once. Their missing cells are drawn once, from the posterior under `mechanisms`.
+        In a cluster each process brings its own batches, and all return the same mechanisms.
+        """
+        cluster, model = cluster or Cluster(), StructuralModel(self.graph, mechanisms)
+        with TemporaryDirectory(prefix="pyro_causalnf_") as folder:
+            spool = Spool(folder, str(self.device))
+            with seeded(self.seed + cluster.rank):
+                for batch in self._track("Reading batches", batches):
+                    self.checkpoint.depend_on(batch)
+                    spool.append(complete(model, batch))
+            self.checkpoint.depend_on(cluster.gather(self.checkpoint.digest()))
+            refitted = {}
+            for node in self._track("Fitting all rows", model.nodes):
+                mechanism = cluster.from_first(partial(self.checkpoint.get, ("all rows", node)))
+                if mechanism is None:
+                    mechanism = model.mechanism(node).to(self.device)
+                    batches_of_node = {node: partial(spool.rows, node, mechanism.parents)}
+                    mechanism.learner.refit(
+                        {node: mechanism}, batches_of_node, cluster.sum if cluster.size > 1 else None
+                    )
+                    cluster.from_first(partial(self.checkpoint.put, ("all rows", node), mechanism))
+                refitted[node] = mechanism.cpu()
+        return refitted
+
+    def _choose(self, stage: str, nodes: Sequence[str], data: Observations) -> dict[str, Mechanism]:
+        def task(node: str) -> NodeTask:
+            parents, seed = self._parents[node], self._node_seeds[node]
+            rows = partial(starting_rows, data, node, parents, seed)
+            return NodeTask(node, self.domains[node], {parent: self.domains[parent] for parent in parents}, rows, seed)
+
+        def fit_all() -> Generator[tuple[str, Mechanism], None, None]:
+            for learner, own in by_learner({node: self.learners.get(node, Search()) for node in pending}):
+                yield from learner.fit(list(map(task, own)), self.device, self.progress)
+
+        done = {node: kept for node in nodes if (kept := self.checkpoint.get((stage, node))) is not None}
+        pending = [node for node in nodes if node not in done]
+        with closing(fit_all()) as fitted:
+            for _, (node, mechanism) in zip(self._track(stage, pending), fitted, strict=True):
+                self.checkpoint.put((stage, node), mechanism)
+                done[node] = mechanism
+        return {node: done[node] for node in nodes}
+
+    def _settle(
+        self, stage: str, nodes: Sequence[str], mechanisms: Mapping[str, Mechanism], data: Observations
+    ) -> dict[str, Mechanism]:
+        kept = {node: done for node in nodes if (done := self.checkpoint.get((stage, node))) is not None}
+        if len(kept) == len(nodes):
+            return kept
+        with seeded(self.seed):
+            expectation_maximisation(StructuralModel(self.graph, mechanisms), data, nodes, partial(self._track, stage))
+        for node in nodes:
+            self.checkpoint.put((stage, node), mechanisms[node])
+        return {node: mechanisms[node] for node in nodes}
+
+    def _track(self, stage: str, steps: Iterable[T]) -> Iterable[T]:
+        return tqdm(steps, desc=stage, leave=False) if self.progress else steps

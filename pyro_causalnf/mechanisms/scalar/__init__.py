@@ -1,0 +1,1 @@
+"""The mechanisms that the automatic search builds for nodes of one number per row."""

@@ -1,0 +1,106 @@
+"""A mechanism that is fitted in one piece, and remembers how sure it is of its weights."""
+
+import copy
+from abc import abstractmethod
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import torch
+from pyro.distributions import TorchDistribution
+from torch import Tensor, nn
+from torch.nn.utils import parameters_to_vector
+
+from pyro_causalnf.mechanisms.base import BuiltInMechanism
+from pyro_causalnf.mechanisms.domain import Domain
+from pyro_causalnf.mechanisms.memo import until_changed
+from pyro_causalnf.mechanisms.scalar.block import ParameterBlock
+from pyro_causalnf.mechanisms.scalar.inputs import Inputs, Reader
+from pyro_causalnf.mechanisms.scalar.regressor import Regressor
+from pyro_causalnf.mechanisms.scalar.terms import Function
+from pyro_causalnf.seeding import normal
+
+__all__ = ["RegressionMechanism", "draw_mechanism"]
+
+ModuleT = TypeVar("ModuleT", bound=nn.Module)
+
+
+class RegressionMechanism(BuiltInMechanism):
+    """A mechanism made of `ParameterBlock`s. Other learnt mechanisms are made of leaves.
+
+    Attributes:
+        location: The function of the parents that shifts the node's latent number.
+        posterior_root: R such that R R' is the Laplace covariance of all weights, in the order of `weights()`.
+    """
+
+    posterior_root: Tensor | None
+
+    def __init__(self, inputs: Inputs, domain: Domain, location: Regressor, posterior_root: Tensor | None) -> None:
+        super().__init__(inputs.parents, domain)
+        self.inputs = inputs
+        self.location = location
+        self.register_buffer("posterior_root", posterior_root)
+
+    def forward(self, values: Mapping[str, Tensor]) -> Any:
+        read, functions, fixed = _prepared(self)
+        inputs, batch_shape = read(values)
+        varying = {name: function(view(inputs)).view(batch_shape) for name, view, function in functions}
+        return self.distribution(batch_shape, **fixed, **varying)
+
+    @abstractmethod
+    def distribution(self, batch_shape: torch.Size, *outputs: Any, **named_outputs: Any) -> TorchDistribution:
+        """Build the distribution from each of `components()`: a regressor's values, or a part's `function()`."""
+
+    def components(self) -> dict[str, Regressor | ParameterBlock]:
+        """Return the members that hold weights, by name."""
+        return {name: child for name, child in self.named_children() if isinstance(child, Regressor | ParameterBlock)}
+
+    def view(self, regressor: Regressor) -> Function:
+        """Return the map from the inputs to what one of the regressors reads."""
+        # The others act through exp, so following a trend off the data would explode.
+        return (lambda inputs: inputs) if regressor is self.location else self.inputs.confine
+
+    def parts(self) -> list[ParameterBlock]:
+        """List the parts by name, so that the order does not depend on when each was added."""
+        return [
+            part
+            for _, part in sorted(self.named_modules(), key=lambda item: item[0])
+            if isinstance(part, ParameterBlock)
+        ]
+
+    def weights(self) -> Tensor:
+        """Return a copy of all weights as one vector."""
+        return parameters_to_vector(part.weight for part in self.parts()).detach()
+
+    def set_weights(self, weights: Tensor) -> None:
+        parts = self.parts()
+        for part, weight in zip(parts, weights.split([len(part.weight) for part in parts]), strict=True):
+            part.weight.detach().copy_(weight)
+
+
+@until_changed
+def _prepared(mechanism: RegressionMechanism) -> tuple[Reader, list[tuple[str, Function, Function]], dict[str, Any]]:
+    """Return the reader of the parents, the components that depend on them, and the outputs of the others."""
+    functions, fixed = [], {}
+    for name, component in mechanism.components().items():
+        if isinstance(component, ParameterBlock):
+            fixed[name] = component.function()
+        elif component.is_constant:
+            fixed[name] = component.affine.weight[0]
+        else:
+            functions.append((name, mechanism.view(component), component.function()))
+    return mechanism.inputs.function(), functions, fixed
+
+
+def draw_mechanism(mechanism: ModuleT) -> ModuleT:
+    """Copy a learnt mechanism, or a model of them, with its weights drawn from their Laplace posterior.
+
+    The form and the hidden units' directions stay as they were chosen.
+    """
+    drawn = copy.deepcopy(mechanism)
+    for member in drawn.modules():
+        if isinstance(member, RegressionMechanism) and member.posterior_root is not None:
+            member.set_weights(
+                member.weights()
+                + member.posterior_root @ normal(member.posterior_root.shape[1:], member.posterior_root)
+            )
+    return drawn

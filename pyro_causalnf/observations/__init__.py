@@ -1,0 +1,6 @@
+"""What models are fitted to: values as tensors, with what is missing, weighted or set by an experiment."""
+
+from pyro_causalnf.observations.rows import Batches, Rows
+from pyro_causalnf.observations.table import Observations, chunks
+
+__all__ = ["Batches", "Observations", "Rows", "chunks"]

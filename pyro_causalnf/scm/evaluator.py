@@ -1,0 +1,63 @@
+"""The one walk of the graph. Queries differ only in the `Source` that gives each node its value."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+from torch.distributions import Distribution
+
+from pyro_causalnf.interventions import Intervention, intervened_value, is_function
+from pyro_causalnf.mechanisms import Values
+from pyro_causalnf.noise import Factual, from_noise
+
+if TYPE_CHECKING:
+    from pyro_causalnf.scm.sweeps import MechanismGraph
+
+__all__ = ["Do", "Source", "evaluate", "from_factual", "from_noises"]
+
+Do = Mapping[str, Intervention]
+
+Source = Callable[[str, Values, bool], Tensor]
+"""Gives a node's natural value in the world so far. The flag says that an intervention will replace the value, so any
+tensor of its shape and dtype will do."""
+
+
+def evaluate(
+    model: "MechanismGraph", nodes: Iterable[str], source: Source, start: Values | None = None, do: Do | None = None
+) -> dict[str, Tensor]:
+    """Compute `nodes`, which are in topological order, under interventions. Other nodes keep their `start` values."""
+    world, do = dict(start or {}), do or {}
+    for node in nodes:
+        value = source(node, world, node in do and not is_function(do[node]))
+        world[node] = intervened_value(node, do[node], value, model.settable(node, world)) if node in do else value
+    return world
+
+
+def from_noises(model: "MechanismGraph", noise: Callable[[str, Distribution], Tensor], rows: torch.Size) -> Source:
+    """Apply each node's mechanism to the noise that `noise(node, distribution)` gives."""
+
+    def source(node: str, world: Values, is_replaced: bool) -> Tensor:
+        distribution = model.deferred(node, world).first_row if is_replaced else model.mechanism(node)(world)
+        drawn = noise(node, distribution)
+        if not is_replaced:
+            return from_noise(distribution, drawn)
+        one_row = from_noise(distribution, drawn[(slice(1),) * min(len(rows), drawn.dim())])
+        return one_row.new_zeros(()).expand(rows + distribution.event_shape)
+
+    return source
+
+
+def from_factual(model: "MechanismGraph", factual: Values, noise: Values) -> Source:
+    """Give each node the noise that it had in the factual rows. `noise` holds any that is already abducted."""
+
+    def source(node: str, world: Values, is_replaced: bool) -> Tensor:
+        value = model.read(factual, node)
+        if not is_replaced and model.mechanism(node).parents:
+            happened = Factual(node, model.deferred(node, factual), value)
+            if node in noise:
+                happened.noise = noise[node]
+            value = happened.under(model.deferred(node, world))
+        return value if value.is_floating_point() else value.double()
+
+    return source
