@@ -97,7 +97,7 @@ class Simulation:
 
 
 def _laplace(mechanism: RegressionMechanism) -> Steps:
-    parts, root = mechanism.parts(), cast(Tensor, mechanism.posterior_root)
+    parts, root = mechanism.parameter_blocks(), cast(Tensor, mechanism.posterior_root)
     return dict(zip(parts, root.T.split([len(part.weight) for part in parts], 1), strict=True))
 
 

@@ -76,7 +76,7 @@ def curvature(design: Design, sample: tuple[float, torch.Generator] | None = Non
         rows, inflation = draw_rows((shares.sum(1) + 1e-300).reciprocal() @ shares + 1 / len(counts), *sample)
         counts, slopes = counts[rows] * inflation, [slope[:, rows] for slope in slopes]
 
-    parts = design.mechanism.parts()
+    parts = design.mechanism.parameter_blocks()
     ends = list(accumulate(len(part.weight) for part in parts))
     index = torch.arange(ends[-1], device=counts.device)
     place = {part: index[end - len(part.weight) : end] for part, end in zip(parts, ends, strict=True)}

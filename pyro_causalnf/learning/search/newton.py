@@ -46,7 +46,7 @@ def maximise(
         reduce: Sums a tensor over the processes that each hold some of the rows.
         sampler: Picks some of many rows to estimate the curvature from, which leaves the posterior rough.
     """
-    objective, weights, parts = Objective(mechanism, rows, reduce), mechanism.weights(), mechanism.parts()
+    objective, weights, parts = Objective(mechanism, rows, reduce), mechanism.weights(), mechanism.parameter_blocks()
     value, gradient = objective.at(weights)
     if not math.isfinite(value):
         return Optimum(-math.inf, dict.fromkeys(parts, 0.0))

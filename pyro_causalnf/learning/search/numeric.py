@@ -71,7 +71,7 @@ def noise_rows(base: Numeric, rows: Rows) -> Rows:
 
 def _shape_varies(mechanism: Numeric) -> bool:
     """Whether the shape of the noise depends on the parents: outright, or through a warp that a scale offsets."""
-    return mechanism.leans or (
+    return mechanism.has_varying_shape or (
         mechanism.shape is not None and mechanism.warp is not None and not mechanism.log_scale.is_constant
     )
 

@@ -32,7 +32,7 @@ class Objective:
         self.blocks = in_blocks((lambda: [rows]) if isinstance(rows, Rows) else rows)
         self.kept = list(self._designs()) if isinstance(rows, Rows) else []
         self.reduce = reduce
-        parts = mechanism.parts()
+        parts = mechanism.parameter_blocks()
         self.weights = [part.weight for part in parts]
         self.precision = torch.cat([part.precision for part in parts])
         self.num_rows = 0.0

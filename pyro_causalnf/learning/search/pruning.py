@@ -26,7 +26,7 @@ _JITTER = 1e-9
 
 def prune(mechanism: RegressionMechanism, regressor: Regressor, inputs: Tensor, generator: torch.Generator) -> None:
     """Project one of the mechanism's regressors, and its posterior, onto as few of its features as keep both."""
-    terms, parts = cast(list[Term], list(regressor.terms)), mechanism.parts()
+    terms, parts = cast(list[Term], list(regressor.terms)), mechanism.parameter_blocks()
     if mechanism.posterior_root is None or not any(isinstance(term, HiddenUnits) for term in terms):
         return
     weight = torch.cat([term.weight for term in terms])

@@ -189,7 +189,7 @@ class Numeric(RegressionMechanism):
         return family(stages, self.domain, batch_shape, location)
 
     @property
-    def leans(self) -> bool:
+    def has_varying_shape(self) -> bool:
         """Whether the shape of the noise depends on the parents."""
         return self.skew is not None or self.lightness is not None
 
@@ -199,6 +199,6 @@ class Numeric(RegressionMechanism):
             "varying spread": not self.log_scale.is_constant,
             "normal noise": self.shape is None,
             "learnt noise shape": self.shape is not None,
-            "varying shape": self.leans,
+            "varying shape": self.has_varying_shape,
         }
         return ", ".join([self.location.describe()] * bool(self.parents) + [name for name in traits if traits[name]])

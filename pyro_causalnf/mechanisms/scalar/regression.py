@@ -59,7 +59,7 @@ class RegressionMechanism(BuiltInMechanism):
         # The others act through exp, so following a trend off the data would explode.
         return (lambda inputs: inputs) if regressor is self.location else self.inputs.confine
 
-    def parts(self) -> list[ParameterBlock]:
+    def parameter_blocks(self) -> list[ParameterBlock]:
         """List the parts by name, so that the order does not depend on when each was added."""
         return [
             part
@@ -69,10 +69,10 @@ class RegressionMechanism(BuiltInMechanism):
 
     def weights(self) -> Tensor:
         """Return a copy of all weights as one vector."""
-        return parameters_to_vector(part.weight for part in self.parts()).detach()
+        return parameters_to_vector(part.weight for part in self.parameter_blocks()).detach()
 
     def set_weights(self, weights: Tensor) -> None:
-        parts = self.parts()
+        parts = self.parameter_blocks()
         for part, weight in zip(parts, weights.split([len(part.weight) for part in parts]), strict=True):
             part.weight.detach().copy_(weight)
 
