@@ -17,13 +17,14 @@ class Pattern:
     the likelihood, and its posterior is its mechanism.
 
     Attributes:
-        missing: The missing cells, for the nodes that have any.
+        missing: The missing cells, for the nodes that have any, in topological order.
         latent: The latent cells, for the nodes that have any, in topological order.
         excluded: The rows in which a node has no term in the likelihood.
     """
 
     def __init__(self, graph: CausalGraph, data: Observations) -> None:
-        self.missing = data.missing()
+        missing = data.missing()
+        self.missing = {str(node): missing[str(node)] for node in graph.nodes if node in missing}
         self.excluded = dict(data.excluded)
         latent = {}
         for node in reversed([str(node) for node in graph.nodes if node in self.missing]):
