@@ -38,12 +38,15 @@ class Schema:
         intervened: Mapping[str, np.ndarray],
         dequantize: bool,
         backend: str,
+        counts: np.ndarray | None = None,
     ) -> "Schema":
-        """Describe each node's cells. `intervened` marks the cells that an experiment set."""
+        """Describe each node's cells. `intervened` marks those that were set, and row `i` stands for `counts[i]`."""
         named = {str(label): kind for label, kind in kinds.items()}
         if strays := [label for label in kinds if str(label) not in cells]:
             raise KeyError(f"In kinds: {unknown('node', strays[0], cells)}")
-        columns = {node: _infer(column, named.get(node), intervened.get(node)) for node, column in cells.items()}
+        columns = {
+            node: _infer(column, named.get(node), intervened.get(node), counts) for node, column in cells.items()
+        }
         return cls({node: dequantized(column) for node, column in columns.items()} if dequantize else columns, backend)
 
     def node(self, label: Hashable) -> str:
@@ -92,10 +95,10 @@ class Schema:
         return pd.Index([self.columns[node].label for node in nodes])
 
 
-def _infer(cells: pd.Series, kind: Kind | None, intervened: np.ndarray | None) -> Column:
-    column = infer_column(cells, kind)
+def _infer(cells: pd.Series, kind: Kind | None, intervened: np.ndarray | None, counts: np.ndarray | None) -> Column:
+    column = infer_column(cells, kind, counts)
     if intervened is None or not isinstance(column, NumericColumn) or column.domain.levels:
         return column
     # The values that an experiment chose would pass for atoms and bounds of the node's own mechanism.
-    natural = infer_column(cells[~intervened], kind)
+    natural = infer_column(cells[~intervened], kind, None if counts is None else counts[~intervened])
     return replace(column if natural.domain.levels else natural, span=column.span)

@@ -4,11 +4,12 @@ import math
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pyro_causalnf import CausalWarning, Domain
 from pyro_causalnf.tables.columns import MAX_LEVELS, impossible, infer_column
+from pyro_causalnf.tables.schema import Schema
 
 INF = math.inf
 N = 1000
@@ -154,3 +155,22 @@ def test_cells_survive_encoding_and_lie_in_their_domain(dtype, data):
     pd.testing.assert_series_equal(
         pd.Series(found.decode(values), name="x", dtype=found.dtype), cells, check_exact=True
     )
+
+
+@settings(max_examples=30, deadline=None, derandomize=True)
+@given(st.integers(0, 2**32 - 1))
+def test_a_frequency_table_has_the_columns_of_its_repeated_rows(seed):
+    rng = np.random.default_rng(seed)
+    counts = rng.geometric(0.1, 40) - 1
+    counts[0] = 400
+    frame = pd.DataFrame(
+        {
+            "amount": np.r_[0, np.nan, rng.lognormal(size=38)],
+            "visits": rng.poisson(3, 40),
+            "town": rng.choice(["Ayr", "Bath", "Cork", None], 40),
+        }
+    )
+    repeated = frame.loc[frame.index.repeat(counts)]
+    was_set = rng.random(40) < 0.2
+    expected = Schema.infer(dict(repeated.items()), {}, {"amount": was_set.repeat(counts)}, False, "pandas")
+    assert Schema.infer(dict(frame.items()), {}, {"amount": was_set}, False, "pandas", counts) == expected

@@ -26,13 +26,17 @@ _NUMBERS = ("integer", "floating", "mixed-integer-float", "decimal")
 _TIMES = ("datetime64", "datetime", "date", "timedelta64", "timedelta", "time", "period")
 
 
-def infer_column(cells: pd.Series, kind: Kind | None = None) -> Column:
-    """Describe a column, which takes its label from the Series' name.
+def infer_column(cells: pd.Series, kind: Kind | None = None, repeats: np.ndarray | None = None) -> Column:
+    """Describe a column, which takes its label from the Series' name. Cell `i` stands for `repeats[i]` rows.
 
     >>> infer_column(pd.Series([0, 1, 1, 0], name="treated")).kind
     'binary'
     """
     label = cells.name
+    if repeats is None:
+        repeats = np.ones(len(cells))
+    else:
+        cells, repeats = cells[repeats > 0], repeats[repeats > 0]
     if isinstance(kind, str) and kind not in _KINDS:
         raise ValueError(f"Column {label!r}: {unknown('kind', kind, _KINDS)}")
     if not (kind is None or isinstance(kind, str | list | tuple | Domain)):
@@ -50,7 +54,8 @@ def infer_column(cells: pd.Series, kind: Kind | None = None) -> Column:
     holds_numbers = is_numeric_dtype(cells.dtype) or content in _NUMBERS
     wants_numbers = kind in ("continuous", "integer") or isinstance(kind, Domain)
     wants_labels = kind == "categorical" or isinstance(kind, list | tuple)
-    column = _numeric(cells, kind) if wants_numbers or (holds_numbers and not wants_labels) else _labelled(cells, kind)
+    infer = _numeric if wants_numbers or (holds_numbers and not wants_labels) else _labelled
+    column = infer(cells, kind, repeats)
     if kind == "binary" and len(column.domain.levels) > 2:
         raise ValueError(f"Column {label!r} cannot be binary: it holds {column.describe()}.")
     return column
@@ -64,9 +69,15 @@ def impossible(domain: Domain, values: np.ndarray) -> np.ndarray:
     return outside & ~np.isin(values, domain.atoms) if domain.atoms else outside
 
 
-def _numeric(cells: pd.Series, kind: Kind | None) -> Column:
+def _tally(positions: np.ndarray, repeats: np.ndarray) -> np.ndarray:
+    """Count the rows that hold each distinct value. A missing cell has position -1."""
+    return np.bincount(positions + 1, repeats)[1:].astype(np.int64)
+
+
+def _numeric(cells: pd.Series, kind: Kind | None, repeats: np.ndarray) -> Column:
     label, values = cells.name, to_numbers(cells, cells.name)
-    distinct, counts = np.unique(values[~np.isnan(values)], return_counts=True)
+    distinct, positions = np.unique(values[present := ~np.isnan(values)], return_inverse=True)
+    counts = _tally(positions, repeats[present])
     if not len(distinct):
         raise ValueError(f"Column {label!r} holds only NaN. Leave it out of the graph.")
     dtype = number_dtype(cells.dtype)
@@ -101,13 +112,13 @@ def _checked(label: Hashable, domain: Domain, distinct: np.ndarray) -> Domain:
     return replace(domain, atoms=tuple(sorted(map(float, domain.atoms))))
 
 
-def _labelled(cells: pd.Series, kind: Kind | None) -> Column:
+def _labelled(cells: pd.Series, kind: Kind | None, repeats: np.ndarray) -> Column:
     label, dtype = cells.name, cells.dtype
     try:
         positions, distinct = pd.factorize(cells)
     except (TypeError, NotImplementedError):
         raise TypeError(f"Column {label!r} holds lists or other nested values. Give each its own column.") from None
-    seen, counts = distinct.tolist(), np.bincount(positions[positions >= 0])
+    seen, counts = distinct.tolist(), _tally(positions, repeats)
     if kind is None and not isinstance(dtype, pd.CategoricalDtype):
         screen_text(label, seen, counts)
     _check_level_count(label, len(seen))
