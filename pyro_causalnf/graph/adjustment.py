@@ -4,12 +4,12 @@ from collections.abc import Collection, Iterable
 
 import networkx as nx
 
-from pyro_causalnf.errors import listing, unknown
-from pyro_causalnf.graph.causal_graph import CausalGraph
-from pyro_causalnf.graph.condensation import Hidden, reachable
+from pyro_causalnf.errors import listing
+from pyro_causalnf.graph.causal_graph import CausalGraph, read_nodes
+from pyro_causalnf.graph.condensation import Hidden, ancestry, reachable
 from pyro_causalnf.graph.conversion import GraphLike, as_graph
 from pyro_causalnf.graph.declaration import Node
-from pyro_causalnf.graph.identification import UnidentifiedError, draw_path
+from pyro_causalnf.graph.identification import UnidentifiedError, draw_path, open_path
 
 __all__ = ["adjustment_set", "check_adjustment_set", "read_nodes"]
 
@@ -37,7 +37,7 @@ def adjustment_set(graph: GraphLike, treatment: Nodes, outcome: Nodes, among: No
     found = nx.find_minimal_d_separator(query.backdoor_dag, query.outcomes, query.treatments, restricted=allowed)
     if found is None:
         # If any set is valid, so is that of all allowed ancestors.
-        path = query.open_path(allowed & _ancestry(query.backdoor_dag, query.treatments | query.outcomes))
+        path = query.open_path(allowed & ancestry(query.backdoor_dag, query.treatments | query.outcomes))
         raise UnidentifiedError(
             f"No set of observed nodes is a valid adjustment for {query}: the path "
             f"{draw_path(query.backdoor_dag, path)} cannot be blocked. "
@@ -60,16 +60,6 @@ def check_adjustment_set(graph: GraphLike, treatment: Nodes, outcome: Nodes, adj
         except UnidentifiedError:
             remedy = "No set of observed nodes is valid."
         raise ValueError(f"This adjustment set is not valid for {query}: {fault}. {remedy}")
-
-
-def read_nodes(graph: CausalGraph, given: Nodes) -> tuple[Node, ...]:
-    """Read one observed node or several."""
-    is_lone = isinstance(given, str) or not isinstance(given, Iterable) or (isinstance(given, tuple) and given in graph)
-    nodes = (given,) if is_lone or not isinstance(given, Iterable) else tuple(dict.fromkeys(given))
-    for node in nodes:
-        if node not in graph:
-            raise KeyError(unknown("observed node", node, graph.nodes))
-    return nodes
 
 
 class _Query:
@@ -100,9 +90,9 @@ class _Query:
             if node in self.forbidden:
                 kind = "a collider or a descendant of" if self._possible.in_degree[node] > 1 else "a descendant of"
                 return f"{node!r} is {kind} the outcome or a mediator, so adjusting for it would add bias"
-        if nx.is_d_separator(self.backdoor_dag, self.treatments, self.outcomes, set(adjust)):
-            return ""
         dag, path = self.backdoor_dag, self.open_path(set(adjust))
+        if not path:
+            return ""
         steps = zip(path, path[1:], path[2:], strict=False)
         colliders = [node for before, node, after in steps if dag.has_edge(before, node) and dag.has_edge(after, node)]
         if not colliders:
@@ -114,20 +104,9 @@ class _Query:
         return f"{culprit!r} {kind}, and adjusting for it opens the path {draw_path(dag, path)}"
 
     def open_path(self, adjust: set[Node]) -> list[Node]:
-        """Return a shortest non-causal path from a treatment to an outcome that is open given `adjust`."""
-        dag, opening = self.backdoor_dag, _ancestry(self.backdoor_dag, adjust)
-        # A state is a node, and whether the walk came to it along an arrow.
-        moves = nx.DiGraph()
-        for parent, child in dag.edges:
-            if parent not in adjust:
-                moves.add_edges_from(((parent, along), (child, True)) for along in (False, True))
-            if child not in adjust:
-                moves.add_edge((child, False), (parent, False))
-            if child in opening:
-                moves.add_edge((child, True), (parent, False))
-        moves.add_edges_from(("start", (node, False)) for node in self.graph.nodes if node in self.treatments)
-        moves.add_edges_from(((node, along), "end") for node in self.outcomes for along in (False, True))
-        return [node for node, _ in nx.shortest_path(moves, "start", "end")[1:-1]]
+        """Return a non-causal path from a treatment to an outcome that is open given `adjust`, if there is one."""
+        sources = [node for node in self.graph.nodes if node in self.treatments]
+        return open_path(self.backdoor_dag, sources, self.outcomes, adjust)
 
     def __str__(self) -> str:
         groups = (self.treatments, self.outcomes)
@@ -135,9 +114,5 @@ class _Query:
 
     def _on_causal_paths(self, causes: nx.DiGraph) -> set[Node]:
         """Return the nodes, treatments apart, on directed paths to an outcome that meet no second treatment."""
-        reaching = _ancestry(nx.restricted_view(causes, self.treatments, []), self.outcomes)
+        reaching = ancestry(nx.restricted_view(causes, self.treatments, []), self.outcomes)
         return reaching & reachable(causes, self.treatments)
-
-
-def _ancestry(dag: nx.DiGraph, nodes: Iterable[Node]) -> set[Node]:
-    return reachable(dag.reverse(copy=False), nodes)

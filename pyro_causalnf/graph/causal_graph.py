@@ -12,9 +12,10 @@ from numpy.typing import ArrayLike
 from pyro_causalnf.errors import listing, unknown
 from pyro_causalnf.graph.condensation import condense, reachable
 from pyro_causalnf.graph.declaration import Edge, Node, as_nodes, check_size, declare
+from pyro_causalnf.graph.drawing import from_endpoints
 from pyro_causalnf.graph.identification import UnidentifiedError, check_identified
 
-__all__ = ["CausalGraph", "Cycles"]
+__all__ = ["CausalGraph", "Cycles", "read_nodes"]
 
 Cycles = Literal["error", "unknown"]
 
@@ -69,7 +70,7 @@ class CausalGraph:
         self._position = {node: index for index, node in enumerate(self.nodes)}
         if not self.nodes:
             raise ValueError("The graph has no observed nodes. Give it edges, or list its nodes with nodes=[...].")
-        self._known(order)
+        read_nodes(self, order)
 
     @classmethod
     def from_ordering(cls, ordering: Iterable[Node]) -> "CausalGraph":
@@ -87,20 +88,29 @@ class CausalGraph:
 
     @classmethod
     def from_adjacency(
-        cls, matrix: ArrayLike, nodes: Iterable[Node] | None = None, *, rows: Literal["causes", "effects"] | None = None
+        cls,
+        matrix: ArrayLike,
+        nodes: Iterable[Node] | None = None,
+        *,
+        rows: Literal["causes", "effects", "endpoints"] | None = None,
+        cycles: Cycles = "error",
     ) -> "CausalGraph":
-        """Build a graph from the nonzero entries of a square matrix.
+        """Return the graph of the nonzero entries of a square matrix. Its rows give the `order` of the nodes.
 
         Args:
             matrix: An array, a tensor, or a DataFrame with the same labels on both axes.
             nodes: A name for each row. The default is the DataFrame's labels, or else 0, 1, ...
-            rows: Required. `"causes"` if `matrix[i, j]` means i -> j, as in networkx;
-                `"effects"` if it means j -> i, as in a Jacobian.
+            rows: Required. `"causes"` if `matrix[i, j]` means i -> j, as in networkx; `"effects"` if it means j -> i,
+                as in a Jacobian; `"endpoints"` if it is causal-learn's mark at i: -1 for a tail, 1 for an arrowhead.
+            cycles: `"unknown"` makes each directed cycle a block, such as an edge that is listed both ways.
+
+        >>> CausalGraph.from_adjacency([[0, -1], [1, 0]], ["t", "y"], rows="endpoints").edges
+        (('t', 'y'),)
         """
-        if rows not in ("causes", "effects"):
+        if rows not in ("causes", "effects", "endpoints"):
             raise ValueError(
                 "State the adjacency matrix's orientation: rows='causes' if matrix[i, j] means i -> j, "
-                "or rows='effects' if it means j -> i."
+                "rows='effects' if it means j -> i, or rows='endpoints' for causal-learn's signed matrix."
             )
         entries = np.asarray(matrix)
         if entries.ndim != 2 or len(entries) != entries.shape[1]:
@@ -114,8 +124,17 @@ class CausalGraph:
         if len(names) != len(entries):
             raise ValueError(f"The adjacency matrix has {len(entries)} rows, but {len(names)} nodes were named.")
         check_size(len(names), int(np.count_nonzero(entries)))
+        if rows == "endpoints":
+            return cls(**from_endpoints(entries, names).arguments(), order=names, cycles=cycles)
+        # Every edge of a matrix of endpoints has an entry at both ends, and they are not all 1.
+        codes = set(np.unique(entries).tolist())
+        if {-1, 0, 1, 2, 3, 4, 5} >= codes > codes & {0, 1} and np.array_equal(entries != 0, entries.T != 0):
+            raise ValueError(
+                "This matrix seems to hold a mark for each end of an edge. For causal-learn's, with -1 for a tail and "
+                "1 for an arrowhead, pass rows='endpoints'. If the entries are weights, pass matrix != 0."
+            )
         pairs = np.argwhere(entries if rows == "causes" else entries.T)
-        return cls(((names[i], names[j]) for i, j in pairs), nodes=names, order=names)
+        return cls(((names[i], names[j]) for i, j in pairs), nodes=names, order=names, cycles=cycles)
 
     @classmethod
     def from_dict(cls, record: Mapping[str, Any]) -> "CausalGraph":
@@ -157,12 +176,12 @@ class CausalGraph:
 
     def parents(self, node: Node) -> tuple[Node, ...]:
         """Return the nodes that a node's mechanism reads, in topological order."""
-        self._known([node])
+        read_nodes(self, [node])
         return self._fitted.parents[node]
 
     def children(self, node: Node) -> tuple[Node, ...]:
         """Return the nodes whose mechanisms read a node, in topological order."""
-        self._known([node])
+        read_nodes(self, [node])
         return tuple(self._dag.succ[node])
 
     def descendants(self, nodes: Node | Iterable[Node]) -> tuple[Node, ...]:
@@ -174,8 +193,11 @@ class CausalGraph:
         return self._beyond(self._dag.reverse(copy=False), nodes)
 
     def to_networkx(self) -> nx.DiGraph:
-        """Return a copy of the fitted DAG."""
-        return self._dag.copy()
+        """Return a copy of the fitted DAG. Edges inside a block need not be causal, and have `dir="none"`."""
+        dag = self._dag.copy()
+        for block in self.blocks:
+            nx.set_edge_attributes(dag.subgraph(block), "none", "dir")
+        return dag
 
     def check_intervention(self, targets: Iterable[Node], outcomes: Iterable[Node] | None = None) -> None:
         """Raise unless a model on this graph can tell what setting `targets` does to `outcomes` (default: all nodes).
@@ -184,12 +206,12 @@ class CausalGraph:
             KeyError: A name is not an observed node.
             UnidentifiedError: The answer depends on an unknown order or on a hidden cause. It is a `ValueError`.
         """
-        asked = self.nodes if outcomes is None else self._known(outcomes)
-        check_identified(self.declared, self._fitted, self._known(targets), asked)
+        asked = self.nodes if outcomes is None else read_nodes(self, outcomes)
+        check_identified(self.declared, self._fitted, read_nodes(self, targets), asked)
 
     def check_paths(self, treatments: Iterable[Node], outcome: Node) -> None:
         """Raise unless the fitted paths from `treatments` to `outcome` are causal ones, as mediation needs."""
-        treatments = self._known(treatments)
+        treatments = read_nodes(self, treatments)
         self.check_intervention(treatments, [outcome])
         between = set(self.descendants(treatments)) & {outcome, *self.ancestors(outcome)}
         for block in self.blocks:
@@ -221,21 +243,22 @@ class CausalGraph:
         dag.add_edges_from(self.edges)
         return dag
 
-    def _known(self, nodes: Node | Iterable[Node]) -> tuple[Node, ...]:
-        """Read one observed node or several."""
-        lone = isinstance(nodes, str) or not isinstance(nodes, Iterable) or (isinstance(nodes, tuple) and nodes in self)
-        names = (nodes,) if lone else tuple(nodes)
-        for node in names:
-            if node not in self:
-                note = f"Node {node!r} is declared unobserved. " if node in self.declared.unobserved else ""
-                raise KeyError(note + unknown("node", node, self.nodes))
-        return names
-
     def _sorted(self, nodes: Iterable[Node]) -> tuple[Node, ...]:
         return tuple(sorted(nodes, key=self._position.__getitem__))
 
     def _beyond(self, dag: nx.DiGraph, nodes: Node | Iterable[Node]) -> tuple[Node, ...]:
-        return self._sorted(reachable(dag, {step for node in self._known(nodes) for step in dag.succ[node]}))
+        return self._sorted(reachable(dag, {step for node in read_nodes(self, nodes) for step in dag.succ[node]}))
+
+
+def read_nodes(graph: CausalGraph, nodes: Node | Iterable[Node]) -> tuple[Node, ...]:
+    """Read one observed node or several."""
+    is_lone = isinstance(nodes, str) or not isinstance(nodes, Iterable) or (isinstance(nodes, tuple) and nodes in graph)
+    names = (nodes,) if is_lone else tuple(dict.fromkeys(nodes))
+    for node in names:
+        if node not in graph:
+            note = f"Node {node!r} is declared unobserved. " if node in graph.declared.unobserved else ""
+            raise KeyError(note + unknown("node", node, graph.nodes))
+    return names
 
 
 def _distinct(nodes: Iterable[Node]) -> Sequence[Node]:

@@ -10,7 +10,7 @@ from networkx.utils import UnionFind
 
 from pyro_causalnf.graph.declaration import Declaration, Node, check_size
 
-__all__ = ["Condensation", "Hidden", "condense", "reachable"]
+__all__ = ["Condensation", "Hidden", "ancestry", "condense", "reachable"]
 
 
 @dataclass(frozen=True)
@@ -71,6 +71,11 @@ def reachable(graph: nx.DiGraph, sources: Iterable[Node]) -> set[Node]:
     return set(chain.from_iterable(nx.bfs_layers(graph, list(sources))))
 
 
+def ancestry(graph: nx.DiGraph, nodes: Iterable[Node]) -> set[Node]:
+    """Return the nodes and every node from which a directed path leads to them."""
+    return reachable(graph.reverse(copy=False), nodes)
+
+
 def _grouped(nodes: Iterable[Node], group_of: dict[Node, Node] | UnionFind) -> dict[Node, tuple[Node, ...]]:
     groups: dict[Node, list[Node]] = {}
     for node in nodes:
@@ -90,7 +95,7 @@ def _latent_dag(declared: Declaration, unordered: Sequence[Sequence[Node]], clus
     for index, pair in enumerate(declared.bidirected):
         dag.add_edges_from((Hidden("bidirected", index), entry.get(node, node)) for node in pair)
     # Selecting rows leaves the mechanisms alone, but makes the noises of the selector's ancestors dependent.
-    selecting = reachable(dag.reverse(copy=False), declared.selected)
+    selecting = ancestry(dag, declared.selected)
     dag.add_edges_from([(Hidden("selection"), node) for node in dag if node in selecting])
     return dag
 

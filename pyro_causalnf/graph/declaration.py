@@ -153,15 +153,12 @@ def _refuse_cycles(directed: nx.DiGraph, blocks: list[set[Node]]) -> None:
     for component in nx.strongly_connected_components(directed):
         if len(component) == 1 or any(component <= block for block in blocks_of[next(iter(component))]):
             continue
-        # Every node of the component has a child in it, so a walk must come back on itself.
-        node = next(node for node in directed if node in component)
-        walk: dict[Node, int] = {}
-        while node not in walk:
-            walk[node] = len(walk)
-            node = next(child for child in directed[node] if child in component)
-        names = [str(step) for step in [*list(walk)[walk[node] :], node]]
+        inside = nx.DiGraph([edge for edge in directed.edges if component.issuperset(edge)])
+        steps = nx.find_cycle(inside)
+        names = [str(cause) for cause, _ in [*steps, steps[0]]]
         cycle = " -> ".join(names if len(names) <= 40 else [*names[:30], "...", *names[-5:]])
         raise ValueError(
             f"The graph has a cycle: {cycle}. Remove one of its edges or, if the order of these nodes is "
-            "unknown, pass cycles='unknown' to CausalGraph, as_graph or read_graph to model them as one block."
+            "unknown, pass cycles='unknown' to CausalGraph, from_adjacency, as_graph or read_graph to model "
+            "them as one block."
         )

@@ -7,20 +7,26 @@ from itertools import pairwise
 import networkx as nx
 
 from pyro_causalnf.errors import listing
-from pyro_causalnf.graph.condensation import Condensation, Hidden, condense, reachable
+from pyro_causalnf.graph.condensation import Condensation, Hidden, ancestry, condense, reachable
 from pyro_causalnf.graph.declaration import Declaration, Node
 
-__all__ = ["UnidentifiedError", "check_identified", "draw_path"]
+__all__ = ["UnidentifiedError", "check_identified", "draw_path", "open_path"]
 
 
 class UnidentifiedError(ValueError):
-    """The graph does not say enough for this model to answer the query."""
+    """The graph does not say enough for this model to answer the query. The message gives the reason.
+
+    >>> from pyro_causalnf import read_graph
+    >>> read_graph("dag { t -> y; t <-> y }").check_intervention(["t"])  # doctest: +ELLIPSIS
+    Traceback (most recent call last):
+    pyro_causalnf.graph.identification.UnidentifiedError: Cannot tell ... hidden causes tie them along t <-> y. ...
+    """
 
 
 def check_identified(
     declared: Declaration, fitted: Condensation, targets: Collection[Node], outcomes: Collection[Node]
 ) -> None:
-    """Raise unless setting `targets` in the fitted DAG gives the true joint law of `outcomes`."""
+    """Raise unless setting `targets` in the fitted DAG gives the true joint distribution of `outcomes`."""
     if not fitted.blocks and not fitted.unordered:
         return
     targets = set(targets)
@@ -45,8 +51,7 @@ def _check_order(declared: Declaration, fitted: Condensation, targets: set[Node]
     if not split:
         return
     # A block's members are siblings in the latent DAG, so this follows only the edges that leave the block.
-    uncut = nx.restricted_view(fitted.latent_dag, targets, [])
-    bearing = reachable(uncut.reverse(copy=False), outcomes)
+    bearing = ancestry(nx.restricted_view(fitted.latent_dag, targets, []), outcomes)
     for group in split:
         if loose := [node for node in group if node in bearing]:
             hidden = set(group) & set(declared.unobserved)
@@ -62,36 +67,42 @@ def _confounding_path(fitted: Condensation, targets: set[Node], outcomes: set[No
 
     A sweep of the fitted DAG computes the g-formula, which adjusts each target for the nodes before it.
     """
-    confounded = {node for block in fitted.blocks for node in block}
+    at_risk = {node for block in fitted.blocks for node in block if node in targets}
     earlier: set[Node] = set()
     for node in fitted.parents:
-        if node in targets and node in confounded:
-            path = _open_back_door(fitted.latent_dag, node, targets, outcomes, earlier)
-            if path:
-                return path
+        if node in at_risk and (path := open_path(fitted.latent_dag, [node], outcomes, earlier, cut=targets)):
+            return path
         earlier.add(node)
     return []
 
 
-def _open_back_door(
-    dag: nx.DiGraph, start: Node, targets: set[Node], outcomes: set[Node], given: set[Node]
+def open_path(
+    dag: nx.DiGraph,
+    sources: Sequence[Node],
+    ends: Collection[Node],
+    given: Collection[Node],
+    cut: Collection[Node] = (),
 ) -> list[Node]:
-    """Search by Bayes-ball, with the edges out of the targets cut. A state is a node and whether we came upwards."""
-    came_from: dict[tuple[Node, bool], tuple[Node, bool]] = {}
-    queue = deque([(start, True)])
+    """Return a path from a source to an end that is open given `given`, or an empty list if they are d-separated.
+
+    This is Bayes-ball (Shachter, 1998), without the edges out of `cut`. networkx tests d-separation, but shows no path.
+    """
+    # A state is a node, and whether the ball came to it from a child.
+    came_from: dict[tuple[Node, bool], tuple[Node, bool] | None] = {(node, True): None for node in sources}
+    queue = deque(came_from)
     while queue:
         node, upwards = state = queue.popleft()
-        if node in outcomes and node not in given:
-            path = [node]
-            while state != (start, True):
-                state = came_from[state]
-                path.append(state[0])
-            return path[::-1]
-        steps = []
-        if node not in given and node not in targets:
-            steps += [(child, False) for child in dag.succ[node]]
+        if node in ends and node not in given:
+            path = {node: None}
+            while previous := came_from[state]:
+                state = previous
+                while state[0] in path:  # drop a detour, down to a collider's given descendant and back
+                    path.popitem()
+                path[state[0]] = None
+            return list(reversed(path))
+        steps = [] if node in given or node in cut else [(child, False) for child in dag.succ[node]]
         if upwards != (node in given):
-            steps += [(parent, True) for parent in dag.pred[node] if parent not in targets]
+            steps += [(parent, True) for parent in dag.pred[node] if parent not in cut]
         for step in steps:
             if step not in came_from:
                 came_from[step] = state
@@ -112,7 +123,7 @@ def draw_path(dag: nx.DiGraph, path: Sequence[Node]) -> str:
 def _remedy(declared: Declaration, fitted: Condensation, targets: set[Node], outcomes: set[Node]) -> str:
     # If any adjustment works, that for the ancestors of the query which the targets do not affect does.
     dag = fitted.latent_dag
-    relevant = reachable(dag.reverse(copy=False), targets | outcomes) - reachable(dag, targets)
+    relevant = ancestry(dag, targets | outcomes) - reachable(dag, targets)
     first = [node for node in fitted.parents if node in relevant]
     order = first + [node for node in fitted.parents if node in targets]
     if not _confounding_path(condense(declared, order), targets, outcomes):

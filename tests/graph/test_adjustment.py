@@ -1,5 +1,6 @@
 from itertools import combinations
 
+import networkx as nx
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -7,6 +8,7 @@ from hypothesis import strategies as st
 
 from pyro_causalnf import CausalGraph, UnidentifiedError
 from pyro_causalnf.graph.adjustment import adjustment_set, check_adjustment_set
+from pyro_causalnf.graph.identification import open_path
 
 CLINIC = [("age", "t"), ("age", "y"), ("t", "m"), ("m", "y"), ("t", "c"), ("y", "c"), ("draw", "t"), ("m", "log")]
 M_BIAS = CausalGraph([("t", "y"), ("m", "echo")], bidirected=[("t", "m"), ("m", "y")])
@@ -29,7 +31,7 @@ def test_the_set_found_is_minimal_and_near_the_outcome():
         (CLINIC, ["draw"], r"backdoor path t <- age -> y is open. Adjust for \['age'\]"),
         (CLINIC, ["y"], "'y' is itself"),
         (M_BIAS, ["m"], "'m' is a collider, and adjusting for it opens the path t <-> m <-> y"),
-        (M_BIAS, ["echo"], "'echo' descends from the collider 'm'"),
+        (M_BIAS, ["echo"], "'echo' descends from the collider 'm', .* the path t <-> m <-> y"),
     ],
 )
 def test_a_wrong_set_is_refused_with_its_fault(graph, adjust, message):
@@ -50,6 +52,21 @@ def test_a_node_that_may_be_a_mediator_is_not_adjusted_for():
         adjustment_set(CausalGraph([("t", "y"), ("w", "y")], undirected=[("t", "w")]), "t", "y")
     confounders = CausalGraph([("a", "t"), ("b", "y"), ("t", "y")], undirected=[("a", "b")])
     assert adjustment_set(confounders, "t", "y") == ("b",)
+
+
+@given(st.integers(0, 10_000))
+def test_an_open_path_is_found_exactly_when_networkx_sees_dependence(seed):
+    rng = np.random.default_rng(seed)
+    dag = nx.DiGraph(np.triu(rng.random((9, 9)) < 0.3, 1))
+    source, end, *adjusted = rng.permutation(9)[: rng.integers(2, 7)].tolist()
+    path = open_path(dag, [source], {end}, adjusted)
+    assert bool(path) != nx.is_d_separator(dag, source, end, set(adjusted))
+    assert not path or ((path[0], path[-1]) == (source, end) and nx.is_simple_path(dag.to_undirected(), path))
+    for before, node, after in zip(path, path[1:], path[2:], strict=False):
+        if dag.has_edge(before, node) and dag.has_edge(after, node):
+            assert {node, *nx.descendants(dag, node)} & set(adjusted)
+        else:
+            assert node not in adjusted
 
 
 @settings(max_examples=40)

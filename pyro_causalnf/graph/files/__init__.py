@@ -1,4 +1,4 @@
-"""Graph files: dagitty, DOT and GML."""
+"""Graph files: dagitty, DOT, GML, GraphML and Tetrad's text."""
 
 from pyro_causalnf.graph.files.reading import MAX_FILE_BYTES, read_graph
 
