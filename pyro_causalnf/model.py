@@ -52,6 +52,7 @@ def fit(
     *,
     kinds: Mapping[Any, Kind] | None = None,
     weights: Any = None,
+    counts: Any = None,
     intervened: Any = None,
     dequantize: bool = False,
     seed: int | None = 0,
@@ -69,7 +70,8 @@ def fit(
         graph: A list of `(cause, effect)` pairs, a networkx DiGraph or a `CausalGraph`.
         kinds: Overrides what is inferred for some columns: `"continuous"`, `"integer"`, `"binary"`, `"ordinal"`,
             `"categorical"`, a list of ordered levels, or a `Domain` with bounds and atoms.
-        weights: Sampling weights, as a column's name or one per row.
+        weights: Sampling weights, as a column's name or one per row. Their scale does not matter.
+        counts: For a frequency table, how many rows each row stands for, as a column's name or one per row.
         intervened: For rows from experiments, the node that was set in each row (None for none), as a column's name
             or one per row. Or a dict from nodes to such masks, if a row can have several.
         dequantize: Add uniform noise to discrete columns and fit them as continuous, as the paper does.
@@ -88,12 +90,13 @@ def fit(
     0  1.0  3.0
     """
     cluster = Cluster(distributed)
-    # A device that is not there should fail now, not after the search.
-    torch.empty(0, device=device)
+    # A device that is not there, or has no float64, should fail now and not after the search.
+    torch.zeros(1, dtype=torch.float64, device=device)
     job = TableFit(
         graph=as_graph(graph).relabel(str),
         kinds=named({} if kinds is None else kinds, "kinds"),
         weights=weights,
+        counts=counts,
         intervened=intervened,
         dequantize=dequantize,
         seed=cluster.from_first(lambda: new_seed() if seed is None else operator.index(seed)),

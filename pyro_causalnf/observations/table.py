@@ -8,7 +8,7 @@ from torch import Tensor
 
 from pyro_causalnf.observations.rows import Rows
 
-__all__ = ["Observations", "chunks", "effective_weights"]
+__all__ = ["Observations", "chunks"]
 
 
 def chunks(count: int, size: int) -> Iterator[slice]:
@@ -17,25 +17,21 @@ def chunks(count: int, size: int) -> Iterator[slice]:
     return (slice(start, min(start + size, count)) for start in range(0, count, size))
 
 
-def effective_weights(weight: Tensor) -> Tensor:
-    """Rescale sampling weights to add up to the number of unweighted rows that would carry as much information."""
-    weight = weight / weight.max()
-    return weight * (weight.sum() / weight.square().sum())
-
-
 @dataclass(frozen=True)
 class Observations:
     """Encoded rows.
 
     Attributes:
         values: A float64 column per node, with NaN in missing cells.
-        weight: How many rows each row counts for.
+        weight: Each row's weight in the likelihood.
         excluded: For some nodes, the rows that say nothing about that node's mechanism, as when an experiment set it.
+        counts: How many independent rows each row stands for. `weight` includes them.
     """
 
     values: Mapping[str, Tensor]
     weight: Tensor | None = None
     excluded: Mapping[str, Tensor] = field(default_factory=dict)
+    counts: Tensor | None = None
 
     def __len__(self) -> int:
         return len(next(iter(self.values.values())))
@@ -45,6 +41,7 @@ class Observations:
             {node: column[rows] for node, column in self.values.items()},
             None if self.weight is None else self.weight[rows],
             {node: mask[rows] for node, mask in self.excluded.items()},
+            None if self.counts is None else self.counts[rows],
         )
 
     @property

@@ -6,6 +6,7 @@ from typing import Any
 
 import pandas as pd
 import torch
+from torch import Tensor
 
 from pyro_causalnf.errors import listing, unknown, warn
 from pyro_causalnf.graph import CausalGraph
@@ -14,12 +15,14 @@ from pyro_causalnf.learning.cluster import Cluster
 from pyro_causalnf.learning.trainer import Trainer
 from pyro_causalnf.mechanisms import Mechanism
 from pyro_causalnf.observations import Observations
+from pyro_causalnf.observations.order import SKETCH_SIZE
 from pyro_causalnf.seeding import seeded
 from pyro_causalnf.tables.columns import Kind
 from pyro_causalnf.tables.frames import Table, backend_of, named_columns, to_pandas
 from pyro_causalnf.tables.schema import Schema
+from pyro_causalnf.tables.setup import Setup, column_of, fingerprint, observed_information, row_order
 from pyro_causalnf.tables.streams import Stream, survey
-from pyro_causalnf.tables.study import Setup, Study, is_label
+from pyro_causalnf.tables.study import Study, is_label
 
 __all__ = ["TableFit"]
 
@@ -35,6 +38,7 @@ class TableFit:
     graph: CausalGraph
     kinds: Mapping[Hashable, Kind]
     weights: Any
+    counts: Any
     intervened: Any
     dequantize: bool
     seed: int
@@ -46,7 +50,9 @@ class TableFit:
         """Fit to a table in memory."""
         frame = to_pandas(table)
         schema, data = self._prepare(frame, backend_of(table))
-        return self._parts(self._trainer(schema).fit(data), schema, len(frame))
+        rows = len(frame) if data.counts is None else int(data.counts.sum())
+        setup = self._setup(data, rows, fingerprint(schema, data), frame)
+        return self.graph, self._trainer(schema).fit(data), schema, setup
 
     def on_stream(self, source: Any, cluster: Cluster) -> Parts:
         """Infer the columns and choose the forms on a sample, then fit the weights to every batch."""
@@ -56,19 +62,36 @@ class TableFit:
         trainer = self._trainer(schema)
         mechanisms = cluster.from_first(lambda: trainer.fit(sample))
 
+        weight_scale = found.weight_scale
+        if self.counts is not None and self.weights is not None:
+            # The survey's scale knows no counts, so the sample's stands in.
+            study = self._counted(found.sample)[0]
+            weight_scale = float(sample.weight.sum() / (study.weight @ study.counts))  # type: ignore
+        sketches, counted_rows = [torch.zeros(SKETCH_SIZE, dtype=torch.float64)], []
+
         def batches() -> Iterator[Observations]:
             count = 0
             for frame in stream:
                 count += len(frame)
-                study = Study.read(frame, schema.columns, self.weights, self.intervened)
-                yield study.dataset(schema.encode(self._cells(frame)), found.weight_scale)
+                study, cells = self._counted(frame)
+                if not len(next(iter(cells.values()))):
+                    continue
+                batch = study.observations(schema.encode(cells), weight_scale)
+                sketches.append(fingerprint(schema, batch))
+                counted_rows.append(len(batch) if batch.counts is None else int(batch.counts.sum()))
+                yield batch
             if count != found.own_rows:
                 raise ValueError(
                     f"The stream gave {found.own_rows} rows when first read, and then {count}. "
                     "Pass a function that starts from the first batch on each call."
                 )
 
-        return self._parts(trainer.refit(mechanisms, batches(), cluster), schema, found.rows)
+        mechanisms = trainer.refit(mechanisms, batches(), cluster)
+        rows, sketch = (
+            sum(cluster.gather(sum(counted_rows))),
+            torch.stack(cluster.gather(torch.stack(sketches).sum(0))).sum(0),
+        )
+        return self.graph, mechanisms, schema, self._setup(sample, rows, sketch)
 
     def _prepare(self, frame: pd.DataFrame, backend: str) -> tuple[Schema, Observations]:
         if not len(frame):
@@ -76,23 +99,37 @@ class TableFit:
         labels = set(map(str, frame.columns))
         if hidden := [node for node in self.graph.declared.selected if node in self.graph and node not in labels]:
             self.graph = self.graph.with_unobserved(hidden)
-        cells = self._cells(frame)
-        study = Study.read(frame, cells, self.weights, self.intervened)
-        if study.weight is not None and not (counted := study.weight > 0).all():
-            if not counted.any():
-                raise ValueError("The weights are all 0, so there are no rows to fit.")
-            cells, study = {node: column[counted] for node, column in cells.items()}, study[counted]
+        study, cells = self._counted(frame)
+        if not len(next(iter(cells.values()))):
+            raise ValueError("The weights or counts are all 0, so there are no rows to fit.")
         for node, mask in study.intervened.items():
             if (mask | cells[node].isna().to_numpy()).all():
                 raise ValueError(
                     f"{node!r} is set in every row, so its own mechanism cannot be learnt. If it was always assigned "
                     "at random, remove its incoming edges and leave it out of intervened."
                 )
-        schema = Schema.infer(cells, self.kinds, study.intervened, self.dequantize, backend)
+        schema = Schema.infer(cells, self.kinds, study.intervened, self.dequantize, backend, study.counts)
         with seeded(self.seed):
-            data = study.dataset(schema.encode(cells))
+            values = schema.encode(cells)
+        # In a fixed order, the rows give the same model however the table was sorted.
+        order = row_order(schema, study.observations(values)).numpy()
+        with seeded(self.seed):
+            for node in sorted(values):
+                column = schema.columns[node]
+                values[node] = (
+                    torch.from_numpy(column.encode(cells[node].iloc[order])) if self.dequantize else values[node][order]
+                )
+        data = study[order].observations(values)
         _warn_if_thin(self.graph, data)
         return schema, data
+
+    def _counted(self, frame: pd.DataFrame) -> tuple[Study, dict[str, pd.Series]]:
+        """Read the rows whose weight and count are above 0."""
+        cells = self._cells(frame)
+        study = Study.read(frame, cells, self.weights, self.intervened, self.counts)
+        if (counted := study.counted) is None:
+            return study, cells
+        return study[counted], {node: column[counted] for node, column in cells.items()}
 
     def _cells(self, frame: pd.DataFrame) -> dict[str, pd.Series]:
         cells = named_columns(frame, set(self.graph.nodes))
@@ -104,17 +141,25 @@ class TableFit:
         return cells
 
     def _extra_columns(self) -> list[Any]:
-        given = [self.weights, *(self.intervened.values() if isinstance(self.intervened, dict) else [self.intervened])]
+        given = [
+            self.weights,
+            self.counts,
+            *(self.intervened.values() if isinstance(self.intervened, dict) else [self.intervened]),
+        ]
         if not all(entry is None or is_label(entry) for entry in given):
-            raise TypeError("For a stream or a distributed fit, weights and intervened must name columns.")
+            raise TypeError("For a stream or a distributed fit, weights, counts and intervened must name columns.")
         return [entry for entry in given if entry is not None]
 
     def _trainer(self, schema: Schema) -> Trainer:
         domains = {node: column.domain for node, column in schema.columns.items()}
         return Trainer(self.graph, domains, self.seed, self.progress, self.checkpoint, self.device)
 
-    def _parts(self, mechanisms: dict[str, Mechanism], schema: Schema, rows: int) -> Parts:
-        return self.graph, mechanisms, schema, Setup.of(self.seed, rows, self.weights, self.intervened)
+    def _setup(self, data: Observations, rows: int, sketch: Tensor, frame: pd.DataFrame | None = None) -> Setup:
+        columns = (column_of(given, frame) for given in (self.weights, self.intervened, self.counts))
+        weights, intervened, counts = columns
+        return Setup(
+            self.seed, rows, weights, intervened, counts, sketch.tolist(), observed_information(self.graph, data)
+        )
 
 
 def _why_absent(frame: pd.DataFrame, absent: list[Any]) -> str:

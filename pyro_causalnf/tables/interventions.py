@@ -66,7 +66,7 @@ def _read(column: Column, given: Any, index: pd.Index, device: torch.device, by_
             return given
         given = given.sample()
     elif callable(given):
-        return _Function(column, given, index)
+        return _Function(column, given, index, np.arange(len(index)))
     if _is_per_row(given):
         return _encoded(column, per_row(given, index, what, by_label), device)
     given = given.item() if hasattr(given, "item") else given
@@ -85,26 +85,30 @@ def _encoded(column: Column, cells: Cells, device: torch.device) -> Tensor:
 
 @dataclass(frozen=True)
 class _Function:
-    """A user's function of a Series, as a function of encoded values whose last axis is the rows of `index`."""
+    """A user's function of a Series, as a function of encoded values whose last axis is these `rows` of `index`."""
 
     column: Column
     function: Callable[[pd.Series], Any]
     index: pd.Index
+    rows: np.ndarray
 
     def __getitem__(self, rows: slice | Tensor) -> "_Function":
-        return replace(self, index=self.index[rows if isinstance(rows, slice) else rows.cpu().numpy()])
+        return replace(self, rows=self.rows[rows if isinstance(rows, slice) else rows.cpu().numpy()])
 
     def __call__(self, natural: Tensor) -> Tensor:
         if natural.dim() > 1:
             return torch.stack([self(scenario) for scenario in natural])
-        cells = self.column.readable(natural.detach().cpu().numpy().ravel())
-        if len(cells) == len(self.index):
-            cells.index = self.index
+        values = natural.detach().cpu().numpy().ravel()
+        # A query may have sorted the rows, but the function sees them in the table's order.
+        order = self.rows.argsort(kind="stable") if len(values) == len(self.rows) else np.arange(len(values))
+        cells = self.column.readable(values[order])
+        if len(cells) == len(self.rows):
+            cells.index = self.index[self.rows[order]]
         result = self.function(cells)
         if not _is_per_row(result):
             result = np.full(len(cells), result)
         result = per_row(result, cells.index, f"the result of do[{self.column.label!r}]")
-        return _encoded(self.column, result, natural.device).reshape(natural.shape)
+        return _encoded(self.column, result, natural.device)[order.argsort(kind="stable")].reshape(natural.shape)
 
 
 def _is_per_row(given: Any) -> bool:

@@ -15,7 +15,8 @@ from pyro_causalnf.scm import StructuralModel
 from pyro_causalnf.tables.frames import Table, to_pandas
 from pyro_causalnf.tables.interventions import Do, read_do
 from pyro_causalnf.tables.schema import Schema
-from pyro_causalnf.tables.study import Setup, Study
+from pyro_causalnf.tables.setup import Setup
+from pyro_causalnf.tables.study import Study
 from pyro_causalnf.tables.support import CHECKED_ROWS, rows_to_check, warn_if_impossible, warn_if_unsupported
 
 __all__ = ["TableModel"]
@@ -61,14 +62,11 @@ class TableModel(StructuralModel):
         """Turn the `do` of a table query on `data` into one for the handlers and the tensor sweeps."""
         return read_do(self.schema, do, to_pandas(data).index, self.device)
 
-    def dataset(self, data: Table, weights: Any = None, intervened: Any = None) -> Observations:
-        """Encode a table as `fit` did. Weights and experiments default to the columns that it named, if present."""
+    def dataset(self, data: Table, weights: Any = None, intervened: Any = None, counts: Any = None) -> Observations:
+        """Encode a table as `fit` did. The other arguments default to the columns that it named, if present."""
         frame = to_pandas(data)
-        weights, intervened = (
-            fitted if given is None and fitted is not True and fitted in frame.columns else given
-            for given, fitted in ((weights, self.setup.weights), (intervened, self.setup.intervened))
-        )
-        return Study.read(frame, self.nodes, weights, intervened).dataset(self.encode(frame))
+        arguments = self.setup.arguments(frame, weights=weights, intervened=intervened, counts=counts)
+        return Study.read(frame, self.nodes, **arguments).observations(self.encode(frame))
 
     def warn_if_unsupported(
         self, world: Mapping[str, Tensor], targets: Iterable[str], factual: Mapping[str, Tensor] | None = None

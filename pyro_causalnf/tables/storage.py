@@ -16,7 +16,7 @@ from pyro_causalnf.saving.tensor_file import read_tensor_file, write_tensor_file
 from pyro_causalnf.tables.columns.records import column_from_record, column_to_record
 from pyro_causalnf.tables.model import TableModel
 from pyro_causalnf.tables.schema import Schema
-from pyro_causalnf.tables.study import Setup
+from pyro_causalnf.tables.setup import Setup
 
 __all__ = ["FORMAT_VERSION", "read_parts", "save"]
 

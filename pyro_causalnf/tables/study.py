@@ -1,4 +1,4 @@
-"""How a table's rows came about: their weights, and the cells that experiments set."""
+"""How a table's rows came about: their weights and counts, and the cells that experiments set."""
 
 from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass
@@ -11,11 +11,10 @@ from torch import Tensor
 
 from pyro_causalnf.errors import unknown
 from pyro_causalnf.observations import Observations
-from pyro_causalnf.observations.table import effective_weights
 from pyro_causalnf.tables.columns import is_whole, to_numbers
 from pyro_causalnf.tables.rowwise import per_row
 
-__all__ = ["Setup", "Study", "is_label"]
+__all__ = ["Study", "entries", "is_label"]
 
 
 def is_label(given: object) -> bool:
@@ -24,50 +23,38 @@ def is_label(given: object) -> bool:
 
 
 @dataclass(frozen=True)
-class Setup:
-    """What a model was fitted with, apart from its graph and its columns.
-
-    Attributes:
-        seed: The fit's seed.
-        rows: How many rows it read.
-        weights: The name of the column of weights, True if they were passed as values, None if there were none.
-        intervened: Likewise for the record of experiments.
-    """
-
-    seed: int = 0
-    rows: int = 0
-    weights: str | int | None = None
-    intervened: str | int | None = None
-
-    @classmethod
-    def of(cls, seed: int, rows: int, weights: Any, intervened: Any) -> "Setup":
-        """Record the arguments of `fit`, without their entries per row."""
-        return cls(
-            seed, rows, *(given if given is None or is_label(given) else True for given in (weights, intervened))
-        )
-
-
-@dataclass(frozen=True)
 class Study:
-    """The weight of each row, and for each node the rows in which an experiment set it."""
+    """Each row's sampling weight and count, and for each node the rows in which an experiment set it."""
 
     weight: np.ndarray | None
     intervened: Mapping[str, np.ndarray]
+    counts: np.ndarray | None = None
 
     @classmethod
-    def read(cls, frame: pd.DataFrame, nodes: Collection[str], weights: Any, intervened: Any) -> "Study":
+    def read(
+        cls, frame: pd.DataFrame, nodes: Collection[str], weights: Any, intervened: Any, counts: Any = None
+    ) -> "Study":
         """Read the arguments of `fit` of the same names."""
-        return cls(
-            None if weights is None else _weights(_entries(frame, weights, "weights")),
-            {} if intervened is None else _experiments(frame, nodes, intervened),
-        )
+        weight, count = (_sizes(frame, given, what) for given, what in ((weights, "weights"), (counts, "counts")))
+        if count is not None and not is_whole(count):
+            raise ValueError("The counts must be whole numbers of rows. Pass sampling weights as weights= instead.")
+        return cls(weight, {} if intervened is None else _experiments(frame, nodes, intervened), count)
 
     def __getitem__(self, rows: np.ndarray) -> "Study":
-        weight = None if self.weight is None else self.weight[rows]
-        return Study(weight, {node: mask[rows] for node, mask in self.intervened.items()})
+        weight, counts = (None if sizes is None else sizes[rows] for sizes in (self.weight, self.counts))
+        return Study(weight, {node: mask[rows] for node, mask in self.intervened.items()}, counts)
 
-    def dataset(self, values: Mapping[str, Tensor], weight_scale: float | None = None) -> Observations:
-        """Attach the study to encoded rows. Weights are multiplied by `weight_scale`, by default a fitting one."""
+    @property
+    def counted(self) -> np.ndarray | None:
+        """Mark the rows whose weight and count are above 0, or return None if all are."""
+        masks = [sizes > 0 for sizes in (self.weight, self.counts) if sizes is not None]
+        return None if np.all(masks) else np.all(masks, axis=0)
+
+    def observations(self, values: Mapping[str, Tensor], weight_scale: float | None = None) -> Observations:
+        """Attach the study to encoded rows.
+
+        Weights are multiplied by `weight_scale`. By default they then add up to Kish's effective sample size.
+        """
         device = next(iter(values.values())).device
         excluded = {node: torch.tensor(mask, device=device) for node, mask in self.intervened.items()}
         for node, mask in excluded.items():
@@ -75,47 +62,50 @@ class Study:
                 raise ValueError(
                     f"Column {node!r} is missing in a row where it was set. Fill in the value it was given."
                 )
+        counts = None if self.counts is None else torch.tensor(self.counts, device=device)
         if self.weight is None:
-            return Observations(values, None, excluded)
-        weight = torch.tensor(self.weight, device=device)
+            return Observations(values, counts, excluded, counts)
+        weight, copies = torch.tensor(self.weight, device=device), 1.0 if counts is None else counts
         if weight_scale is not None:
-            return Observations(values, weight * weight_scale, excluded)
-        return Observations(values, weight if _are_counts(values, self.weight) else effective_weights(weight), excluded)
+            return Observations(values, weight * weight_scale * copies, excluded, counts)
+        # Rounding removes the last trace of the weights' own scale.
+        weight = (weight / weight.max().clamp(min=1e-300)).float().double()
+        return Observations(values, weight * copies * _kish_scale(weight, copies), excluded, counts)
 
 
-def _are_counts(values: Mapping[str, Tensor], weight: np.ndarray) -> bool:
-    """Whether this is a frequency table: whole weights on distinct combinations of a few levels."""
-    if not is_whole(weight) or any(len(column.unique()) > max(2, len(weight) // 2) for column in values.values()):
-        return False
-    return len(torch.stack(list(values.values()), 1).unique(dim=0)) == len(weight)
-
-
-def _entries(frame: pd.DataFrame, given: Any, what: str) -> pd.Series:
-    if not is_label(given):
-        return per_row(given, frame.index, what)
-    if given not in frame.columns:
+def entries(frame: pd.DataFrame, given: Any, what: str) -> pd.Series:
+    """Read an argument that names a column or holds an entry per row."""
+    if is_label(given) and given not in frame.columns:
         raise KeyError(f"In {what}: {unknown('column', given, frame.columns)}")
-    return per_row(frame[given], frame.index, what)
+    return per_row(frame[given] if is_label(given) else given, frame.index, what)
 
 
-def _weights(entries: pd.Series) -> np.ndarray:
-    weight = to_numbers(entries, "weights")
-    if (bad := ~(weight >= 0)).any():
-        raise ValueError(f"The weights must be numbers of at least 0, but one is {weight[bad][0]}.")
-    return weight
+def _kish_scale(weight: Tensor, copies: Tensor | float) -> Tensor:
+    # Sums of sorted terms do not depend on the order of the rows.
+    first, second = ((copies * weight**power).sort().values.sum() for power in (1, 2))
+    return first / second.clamp(min=1e-300)
+
+
+def _sizes(frame: pd.DataFrame, given: Any, what: str) -> np.ndarray | None:
+    if given is None:
+        return None
+    sizes = to_numbers(entries(frame, given, what), what)
+    if (bad := ~(sizes >= 0)).any():
+        raise ValueError(f"The {what} must be numbers of at least 0, but one is {sizes[bad][0]}.")
+    return sizes
 
 
 def _experiments(frame: pd.DataFrame, nodes: Collection[str], intervened: Any) -> dict[str, np.ndarray]:
     masks: dict[Hashable, np.ndarray] = {}
     if isinstance(intervened, Mapping | pd.DataFrame):
         for label, given in intervened.items():
-            entries = _entries(frame, given, f"intervened[{label!r}]")
-            if not entries.isin([True, False]).all():
+            flags = entries(frame, given, f"intervened[{label!r}]")
+            if not flags.isin([True, False]).all():
                 raise ValueError(f"intervened[{label!r}] must be True or False in every row.")
-            masks[label] = entries.to_numpy(dtype=bool)
+            masks[label] = flags.to_numpy(dtype=bool)
     else:
-        positions, names = pd.factorize(_entries(frame, intervened, "intervened"))
+        positions, names = pd.factorize(entries(frame, intervened, "intervened"))
         masks = {name: positions == at for at, name in enumerate(names) if name != ""}
     if strays := [label for label in masks if str(label) not in nodes]:
         raise KeyError(f"In intervened: {unknown('node', strays[0], nodes)} Use None for a row where nothing was set.")
-    return {str(label): mask for label, mask in masks.items()}
+    return {str(label): masks[label] for label in sorted(masks, key=str)}

@@ -11,9 +11,9 @@ from pyro_causalnf.diagnostics.checks.report import Checks
 from pyro_causalnf.errors import listing
 from pyro_causalnf.inference import complete
 from pyro_causalnf.observations import Observations
-from pyro_causalnf.seeding import permutation, seeded, uniform
+from pyro_causalnf.seeding import generator, permutation, seeded, uniform
 from pyro_causalnf.tables import Table, TableModel
-from pyro_causalnf.tables.recognition import is_fitted_table
+from pyro_causalnf.tables.setup import row_order
 
 __all__ = ["check"]
 
@@ -31,6 +31,7 @@ def check(
     alpha: float = 0.05,
     held_out: bool | None = None,
     weights: Any = None,
+    counts: Any = None,
     intervened: Any = None,
     seed: int | None = 0,
 ) -> Checks:
@@ -42,9 +43,10 @@ def check(
     Args:
         data: The training table, or new rows. Of more than 20,000 rows, a random 20,000 are used.
         alpha: The chance of any finding at all, over all nodes and tests, if the model is right.
-        held_out: Whether the rows are new to the model. By default they are taken to be, unless the table has the
-            training table's length, ranges and shares. On training rows, the fit is scored by cross-validation.
+        held_out: Whether the rows are new to the model. By default the model's fingerprint of its table tells.
+            On training rows, the fit is scored by cross-validation.
         weights: As for `fit`. The default is the column that `fit` used.
+        counts: As for `fit`. The default is the column that `fit` used.
         intervened: As for `fit`. The default is the column that `fit` used.
         seed: For the noise of discrete and missing cells, which is drawn.
     """
@@ -54,16 +56,16 @@ def check(
         if given is None and getattr(model.setup, name) is True:
             raise ValueError(f"The model was fitted with {name}, so pass {name}= for these rows too.")
     with seeded(seed, model.device):
-        table = model.dataset(data, weights, intervened)
+        table = model.dataset(data, weights, intervened, counts)
         if absent := [node for node, gaps in table.missing().items() if gaps.all()]:
             raise KeyError(f"The check needs values of every node, but the table has none for {listing(absent)}.")
-        observed = _sampled(table)
-        held_out = not is_fitted_table(model, table) if held_out is None else held_out
+        observed = _sampled(table[row_order(model.schema, table)])
+        held_out = not model.setup.shares_rows(model.schema, table) if held_out is None else held_out
         filled = complete(model, observed)
         noise = NoiseTests(model, filled)
         fit = held_out_fit(model, observed, filled, cross_validate=not held_out)
     # On other rows than its own, even a right model is off by its estimation error, which adds to the rows' own.
-    are_own_rows = not held_out and table.weight is None
+    are_own_rows = not held_out and (table.weight is None or table.weight is table.counts)
     effective_rows = len(filled) if are_own_rows else 1 / (1 / len(filled) + 1 / model.setup.rows)
     tests = _judged(noise.run(effective_rows), alpha)
     return Checks(fit, tests, noise.ranks, len(filled), held_out, alpha)
@@ -71,9 +73,15 @@ def check(
 
 def _sampled(table: Observations) -> Observations:
     """Take unweighted rows in random order. Thinning by weight leaves a plain sample of the weighted population."""
-    rows = permutation(len(table), table.device)
-    if table.weight is not None:
-        rows = rows[uniform([len(table)], table.weight) * table.weight.max() < table.weight[rows]]
+    rows, weight = torch.arange(len(table), device=table.device), table.weight
+    if table.counts is not None and weight is not None:
+        # Each row of a frequency table is repeated, in proportion where there would be too many.
+        share = min(MAX_ROWS / float(table.counts.sum()), 1.0)
+        repeats = table.counts if share == 1 else torch.poisson(table.counts * share, generator(table.device))
+        rows, weight = rows.repeat_interleave(repeats.long()), weight / table.counts.clamp(min=1)
+    rows = rows[permutation(len(rows), table.device)]
+    if weight is not None:
+        rows = rows[uniform([len(rows)], weight) * weight.max() < weight[rows]]
     if len(rows) < MIN_ROWS:
         thinned = "" if table.weight is None else " after thinning by weight"
         raise ValueError(f"The check needs at least {MIN_ROWS} rows, but has {len(rows)}{thinned}.")

@@ -15,7 +15,6 @@ from pyro_causalnf.observations import Observations
 from pyro_causalnf.seeding import uniform
 from pyro_causalnf.tables import Table, TableModel
 from pyro_causalnf.tables.frames import to_pandas
-from pyro_causalnf.tables.recognition import is_fitted_table
 from pyro_causalnf.tables.rowwise import per_row
 from pyro_causalnf.tables.study import is_label
 
@@ -59,7 +58,13 @@ class Population:
         if lacks_weights := model.setup.weights is not None and data.weight is None:
             warn("The model was fitted with weights, but these rows count equally. Pass weights= to weight them.")
         is_documented = not lacks_weights and (model.setup.intervened is None or bool(data.excluded))
-        return cls(data, torch.from_numpy(group).to(data.device), labels, is_fitted_table(model, data), is_documented)
+        return cls(
+            data,
+            torch.from_numpy(group).to(data.device),
+            labels,
+            model.setup.is_fitted_table(model.schema, data),
+            is_documented,
+        )
 
     def __len__(self) -> int:
         return len(self.group)
@@ -77,10 +82,8 @@ class Population:
 
     @property
     def copies(self) -> Tensor:
-        """How many independent rows each row stands for: its weight in a frequency table, and otherwise 1."""
-        # Sampling weights are scaled so that these two sums agree.
-        is_tally = self.weight.square().sum() > 1.0001 * self.weight.sum()
-        return self.weight.clamp(min=1) if is_tally else torch.ones_like(self.weight)
+        """How many independent rows each row stands for."""
+        return torch.ones_like(self.weight) if self.data.counts is None else self.data.counts.clamp(min=1)
 
     def chosen(self, most: int | None = None) -> Tensor:
         """Return the positions of the rows that are in a group, thinned evenly to at most `most`."""

@@ -152,7 +152,7 @@ def test_sampling_weights_undo_a_selection_on_the_outcome(table, fit, near):
 def test_a_frequency_table_is_as_good_as_its_rows(table, fit):
     rows = pd.DataFrame({"z": table.z > 0, "t": table.t, "y": table.y > 0.5})
     tally = rows.value_counts().reset_index()
-    long, short = fit(rows).effect(rows, *T), fit(tally, weights="count").effect(tally, *T)
+    long, short = fit(rows).effect(rows, *T), fit(tally, counts="count").effect(tally, *T)
     assert (short.low, short.high) == pytest.approx((long.low, long.high), abs=0.003)
 
 
