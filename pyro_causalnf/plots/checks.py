@@ -23,6 +23,13 @@ def checks(result: Checks) -> Any:
 
     Returns:
         The two axes.
+
+    >>> import pyro_causalnf as cnf
+    >>> x, noise = np.random.default_rng(0).normal(size=(2, 100))
+    >>> table = {"x": x, "y": x + noise}
+    >>> scm = cnf.fit(table, [("x", "y")], progress=False)
+    >>> len(checks(scm.check(table)))
+    2
     """
     involved = set(pd.unique(result.tests[["node", "other"]].stack().dropna())[:_MAX_NODES])
     nodes = [node for node in result.fit.index if node in involved]

@@ -2,14 +2,13 @@
 
 from math import dist
 from statistics import fmean
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import networkx as nx
 
-from pyro_causalnf.graph import GraphLike, Node, as_graph
+from pyro_causalnf.graph import CausalGraph, Node, as_graph
 from pyro_causalnf.graph.declaration import Declaration
 from pyro_causalnf.plots.canvas import DATA, FLAGGED, GREY, axes_or_new, literal
-from pyro_causalnf.scm import StructuralModel
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -18,26 +17,35 @@ __all__ = ["graph"]
 
 MAX_NODES = 200
 MAX_EDGES = 2_000
-_ROW_INCHES = 0.55
+_LINE_INCHES = 0.16
 _LETTER_INCHES = 0.08
 _GAP_INCHES = 0.9
 
 
-def graph(source: GraphLike | StructuralModel, *, ax: "Axes | None" = None) -> "Axes":
-    """Draw a graph, or a model's graph, with causes to the left of their effects.
+def graph(source: Any, *, ax: "Axes | None" = None) -> "Axes":
+    """Draw a graph, or that of a model or a flow, with causes to the left of their effects.
 
     Blocks of unknown order are shaded, hidden common causes are dashed arcs, unobserved nodes have dashed outlines and
     selection nodes have square ones.
+
+    Returns:
+        The axes.
+
+    >>> [label.get_text() for label in graph([("age", "income")]).texts[:2]]
+    ['age', 'income']
     """
     from matplotlib.patches import FancyBboxPatch
 
-    declared = (source.graph if isinstance(source, StructuralModel) else as_graph(source)).declared
+    own: Any = getattr(source, "graph", None)  # on a networkx graph, this is a dict of attributes
+    declared = as_graph(own if isinstance(own, CausalGraph) else source).declared
     if len(declared.nodes) > MAX_NODES or len(declared.edges) + len(declared.bidirected) > MAX_EDGES:
         raise ValueError(
             f"The limit for drawing is {MAX_NODES} nodes and {MAX_EDGES:,} edges. Draw a part of the graph."
         )
-    width = max(len(literal(node)) for node in declared.nodes) * _LETTER_INCHES + 0.3
-    places, blocks = _layout(declared, width + _GAP_INCHES)
+    labels = [literal(node).split("\n") for node in declared.nodes]
+    width = max(len(line) for lines in labels for line in lines) * _LETTER_INCHES + 0.3
+    height = max(map(len, labels)) * _LINE_INCHES + 0.1
+    places, blocks = _layout(declared, width + _GAP_INCHES, height + 0.3)
     right, top = (max(abs(place[axis]) for place in places.values()) for axis in (0, 1))
     margin = width / 2 + 0.4
     ax = axes_or_new(ax, (right + 2 * margin, 2 * top + 1.4))
@@ -46,8 +54,8 @@ def graph(source: GraphLike | StructuralModel, *, ax: "Axes | None" = None) -> "
 
     for block in blocks:
         x, bottom = places[block[-1]]
-        corner, height = (x - width / 2, bottom - 0.13), (len(block) - 1) * _ROW_INCHES + 0.26
-        ax.add_patch(FancyBboxPatch(corner, width, height, boxstyle="round,pad=0.1", color=DATA, alpha=0.15, lw=0))
+        corner, span = (x - width / 2, bottom - height / 2), places[block[0]][1] - bottom + height
+        ax.add_patch(FancyBboxPatch(corner, width, span, boxstyle="round,pad=0.1", color=DATA, alpha=0.15, lw=0))
     outlines = {}
     for node, place in places.items():
         style = {"fc": "white", "ec": DATA} | ({"ec": GREY, "ls": "--"} if node in declared.unobserved else {})
@@ -72,7 +80,9 @@ def graph(source: GraphLike | StructuralModel, *, ax: "Axes | None" = None) -> "
     return ax
 
 
-def _layout(declared: Declaration, step: float) -> tuple[dict[Node, tuple[float, float]], list[list[Node]]]:
+def _layout(
+    declared: Declaration, step: float, drop: float
+) -> tuple[dict[Node, tuple[float, float]], list[list[Node]]]:
     """Place nodes in columns by depth, each near its causes, with the members of a block stacked together."""
     clusters = nx.condensation(declared.possible_causes())
     members: dict[int, list[Node]] = {}
@@ -87,5 +97,5 @@ def _layout(declared: Declaration, step: float) -> tuple[dict[Node, tuple[float,
         by_name = [cluster for cluster in members if cluster in generation]
         column = [node for cluster in sorted(by_name, key=pull, reverse=True) for node in members[cluster]]
         for row, node in enumerate(column):
-            places[node] = (depth * step, ((len(column) - 1) / 2 - row) * _ROW_INCHES)
+            places[node] = (depth * step, ((len(column) - 1) / 2 - row) * drop)
     return places, [group for group in members.values() if len(group) > 1]

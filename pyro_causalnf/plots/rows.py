@@ -39,6 +39,13 @@ def pairs(
 
     Returns:
         A square array of axes, whose lower triangle is drawn.
+
+    >>> import pyro_causalnf as cnf
+    >>> x, noise = np.random.default_rng(0).normal(size=(2, 100))
+    >>> table = {"x": x, "y": x + noise}
+    >>> scm = cnf.fit(table, [("x", "y")], progress=False)
+    >>> pairs(scm, table).shape
+    (2, 2)
     """
     nodes = list(model.schema.columns if columns is None else dict.fromkeys(map(model.schema.node, columns)))
     if not 0 < len(nodes) <= MAX_COLUMNS:
@@ -74,7 +81,18 @@ def pairs(
 def counterfactual(
     model: TableModel, data: Table, outcome: Hashable, do: Do, *, seed: int = 0, ax: "Axes | None" = None
 ) -> "Axes":
-    """Draw each row's counterfactual `outcome` under `do` against its factual one. Unchanged rows lie on the line."""
+    """Draw each row's counterfactual `outcome` under `do` against its factual one. Unchanged rows lie on the line.
+
+    Returns:
+        The axes.
+
+    >>> import pyro_causalnf as cnf
+    >>> x, noise = np.random.default_rng(0).normal(size=(2, 100))
+    >>> table = {"x": x, "y": x + noise}
+    >>> scm = cnf.fit(table, [("x", "y")], progress=False)
+    >>> counterfactual(scm, table, "y", do={"x": 0.0}).get_ylabel()
+    'y, counterfactual'
+    """
     scale, rng = _Scale(model.schema.columns[model.schema.node(outcome)]), np.random.default_rng(seed)
     frame = to_pandas(data)
     factual = scale.places(frame)

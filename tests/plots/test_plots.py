@@ -65,3 +65,42 @@ def test_checks_cross_the_finding(fitted):
     assert len(calibration.lines) == 3
     crossed = {frozenset(model.nodes[int(at)] for at in cell) for cell in dependence.lines[0].get_xydata()}
     assert crossed == {frozenset({COST, "plan"})}
+
+
+def shown(text):
+    """Return what a label reads as on the page."""
+    return text.get_text().replace(r"\$", "$").replace("\n", " ")
+
+
+@pytest.fixture(scope="module")
+def doses():
+    rng = np.random.default_rng(0)
+    x, noise = rng.normal(size=(2, 300))
+    table = pd.DataFrame({"_x": x, "weight, $ per $kg": x + noise, LEVEL: rng.choice(["_other", COST], 300)})
+    table["band"] = pd.cut(noise, [-9, 0, 9])
+    return cnf.fit(table, [("_x", "weight, $ per $kg")], progress=False), table
+
+
+def test_groups_and_outcomes_keep_their_names(doses):
+    model, table = doses
+    curve = model.dose_response(table, "weight, $ per $kg", "_x", [-1, 1], versus=0, by=LEVEL)
+    ax = pyplot.subplot()
+    ax.plot([0], [0], label="truth")
+    cnf.plots.dose_response(curve, ax=ax)
+    assert shown(ax.yaxis.label) == curve.title and "weight, $ per $kg" in curve.title
+    names = list(map(shown, ax.get_legend().texts))
+    assert sorted(names) == ["_other", COST, "truth"] and shown(ax.get_legend().get_title()) == LEVEL
+    for name, line in zip(names[1:], ax.lines[1:], strict=True):
+        assert line.get_ydata().tolist() == curve.estimate.xs(name, level=1).tolist()
+    assert "_x" in map(shown, cnf.plots.training(model).get_legend().texts)
+
+
+def test_groups_of_several_columns_read_as_text(doses):
+    model, table = doses
+    ax = cnf.plots.dose_response(model.dose_response(table, "weight, $ per $kg", "_x", [-1, 1], by=[LEVEL, "band"]))
+    assert "_other, (-9, 0]" in map(shown, ax.get_legend().texts) and len(ax.lines) == 4
+
+
+def test_long_names_that_differ_only_at_the_end_stay_apart():
+    names = [f"systolic blood pressure at the clinic, in mmHg, visit {visit}" for visit in (1, 2)]
+    assert [shown(text) for text in cnf.plots.graph([names]).texts[:2]] == names
