@@ -3,7 +3,6 @@
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -52,11 +51,17 @@ def to_arviz(
         seed: Makes the draws repeatable.
 
     Returns:
-        An `InferenceData` under ArviZ 0.23, and a `DataTree` under ArviZ 1.
+        An `InferenceData` under ArviZ 0.23, and a `DataTree` under ArviZ 1. In a name, `/` becomes `_`; a node called
+        `chain`, `draw` or `row` gains a `_`. The attribute `long_name` keeps the original.
+
+    >>> import numpy as np
+    >>> import pyro_causalnf as cnf
+    >>> table = {"dose": np.arange(50.0), "mg/dl": np.arange(50.0) + np.random.default_rng(0).normal(size=50)}
+    >>> scm = cnf.fit(table, [("dose", "mg/dl")], progress=False)
+    >>> scm.to_arviz(table, draws=10)["posterior_predictive"]["mg_dl"].shape
+    (1, 10, 50)
     """
     frame, draws, nodes = to_pandas(data), whole_number(draws, "draws", least=1), model.schema.outcomes(outcomes)
-    if reserved := {"chain", "draw", "row"}.intersection(nodes):
-        raise ValueError(f"ArviZ needs the name {reserved.pop()!r} for a dimension. Leave that node out of outcomes.")
     if not 0 < (cells := draws * len(frame) * len(nodes)) <= MAX_CELLS:
         raise ValueError(
             f"Draws times rows times nodes is {cells:,}, and must be from 1 to {MAX_CELLS:,}. "
@@ -74,13 +79,13 @@ def to_arviz(
         for group, variables in samples[0].items()
     }
     groups["observed_data"] = {node: observed.values[node].cpu().numpy() for node in nodes}
+    # A node may be called `a_weights`, as the weights of `a` are.
+    groups["posterior"] = {name + "_" * (name in nodes): weights for name, weights in groups["posterior"].items()}
     dims = {node: ["row"] for node in nodes} | {name: [f"{name}_index"] for name in groups["posterior"]}
     is_plain = frame.index.nlevels == 1 and frame.index.is_unique
-    result = inference_data(groups, dims, {"row": frame.index.to_numpy() if is_plain else np.arange(len(frame))})
-    for node in nodes:
-        if isinstance(column := model.schema.columns[node], LabelledColumn):
-            result["observed_data"][node].attrs["labels"] = list(map(str, column.labels))
-    return result
+    columns = model.schema.columns
+    labels = {node: column.labels for node, column in columns.items() if isinstance(column, LabelledColumn)}
+    return inference_data(groups, dims, {"row": frame.index.to_numpy()} if is_plain else {}, labels)
 
 
 def _one_draw(
