@@ -74,12 +74,20 @@ class CausalGraph:
 
     @classmethod
     def from_ordering(cls, ordering: Iterable[Node]) -> "CausalGraph":
-        """Build the graph in which each node may cause every later one."""
+        """Return the graph in which each node may cause every later one.
+
+        >>> CausalGraph.from_ordering(["c", "a", "b"]).edges
+        (('c', 'a'), ('c', 'b'), ('a', 'b'))
+        """
         return cls.from_tiers([node] for node in as_nodes(ordering, "The ordering"))
 
     @classmethod
     def from_tiers(cls, tiers: Iterable[Iterable[Node]]) -> "CausalGraph":
-        """Build the graph in which each tier may cause every later one, and the order inside a tier is unknown."""
+        """Return the graph in which each tier may cause every later one, and the order inside a tier is unknown.
+
+        >>> CausalGraph.from_tiers([["age", "sex"], ["pay"]]).blocks
+        (('age', 'sex'),)
+        """
         groups = [as_nodes(tier, "Each tier") for tier in tiers]
         nodes = _distinct(node for group in groups for node in group)
         check_size(len(nodes), len(nodes) * (len(nodes) - 1) // 2)
@@ -138,24 +146,44 @@ class CausalGraph:
 
     @classmethod
     def from_dict(cls, record: Mapping[str, Any]) -> "CausalGraph":
-        """Rebuild a graph from `to_dict`'s result."""
+        """Return the graph that `to_dict` described.
+
+        >>> CausalGraph.from_dict({"edges": [["a", "b"]]}).nodes
+        ('a', 'b')
+        """
         return cls(**record)
 
     def to_dict(self) -> dict[str, Any]:
-        """Return the graph as plain lists, ready for JSON if the labels are."""
+        """Return the graph as plain lists, ready for JSON if the labels are.
+
+        >>> CausalGraph([("a", "b")]).to_dict()["edges"]
+        [['a', 'b']]
+        """
         return self.declared.as_arguments() | {"order": list(self.nodes)}
 
     def relabel(self, rename: Callable[[Node], Node]) -> "CausalGraph":
-        """Return the same graph, in the same order, with `rename(node)` for each node."""
+        """Return the same graph, in the same order, with `rename(node)` for each node.
+
+        >>> CausalGraph([("a", "b")]).relabel(str.upper).edges
+        (('A', 'B'),)
+        """
         _distinct(map(rename, self.declared.nodes))
         return type(self)(**self.declared.as_arguments(rename), order=map(rename, self.nodes))
 
     def with_order(self, order: Iterable[Node]) -> "CausalGraph":
-        """Return the same graph with these nodes first, in this order, as far as the edges allow."""
+        """Return the same graph with these nodes first, in this order, as far as the edges allow.
+
+        >>> CausalGraph(nodes=["a", "b"]).with_order(["b", "a"]).nodes
+        ('b', 'a')
+        """
         return type(self)(**self.declared.as_arguments(), order=order)
 
     def with_unobserved(self, nodes: Iterable[Node]) -> "CausalGraph":
-        """Return the same graph with these nodes unobserved too."""
+        """Return the same graph with these nodes unobserved too.
+
+        >>> CausalGraph([("a", "b"), ("b", "c")]).with_unobserved(["b"]).edges
+        (('a', 'c'),)
+        """
         unobserved = [*self.declared.unobserved, *as_nodes(nodes, "The unobserved nodes")]
         return self.from_dict(self.declared.as_arguments() | {"unobserved": unobserved})
 
@@ -166,7 +194,11 @@ class CausalGraph:
 
     @cached_property
     def generations(self) -> tuple[tuple[Node, ...], ...]:
-        """The nodes grouped by depth; a node's parents all lie in earlier groups."""
+        """The nodes grouped by depth; a node's parents all lie in earlier groups.
+
+        >>> CausalGraph([("a", "c"), ("b", "c")]).generations
+        (('a', 'b'), ('c',))
+        """
         return tuple(map(self._sorted, nx.topological_generations(self._dag)))
 
     @property
@@ -175,25 +207,45 @@ class CausalGraph:
         return self._fitted.latent_dag
 
     def parents(self, node: Node) -> tuple[Node, ...]:
-        """Return the nodes that a node's mechanism reads, in topological order."""
+        """Return the nodes that a node's mechanism reads, in topological order.
+
+        >>> CausalGraph([("a", "b"), ("b", "c")]).parents("c")
+        ('b',)
+        """
         read_nodes(self, [node])
         return self._fitted.parents[node]
 
     def children(self, node: Node) -> tuple[Node, ...]:
-        """Return the nodes whose mechanisms read a node, in topological order."""
+        """Return the nodes whose mechanisms read a node, in topological order.
+
+        >>> CausalGraph([("a", "b"), ("b", "c")]).children("a")
+        ('b',)
+        """
         read_nodes(self, [node])
         return tuple(self._dag.succ[node])
 
     def descendants(self, nodes: Node | Iterable[Node]) -> tuple[Node, ...]:
-        """Return the nodes one or more edges downstream of a node, or of any of several, in topological order."""
+        """Return the nodes one or more edges downstream of a node, or of any of several, in topological order.
+
+        >>> CausalGraph([("a", "b"), ("b", "c")]).descendants("a")
+        ('b', 'c')
+        """
         return self._beyond(self._dag, nodes)
 
     def ancestors(self, nodes: Node | Iterable[Node]) -> tuple[Node, ...]:
-        """Return the nodes one or more edges upstream of a node, or of any of several, in topological order."""
+        """Return the nodes one or more edges upstream of a node, or of any of several, in topological order.
+
+        >>> CausalGraph([("a", "b"), ("b", "c")]).ancestors("c")
+        ('a', 'b')
+        """
         return self._beyond(self._dag.reverse(copy=False), nodes)
 
     def to_networkx(self) -> nx.DiGraph:
-        """Return a copy of the fitted DAG. Edges inside a block need not be causal, and have `dir="none"`."""
+        """Return a copy of the fitted DAG. Edges inside a block need not be causal, and have `dir="none"`.
+
+        >>> list(CausalGraph([("a", "b")]).to_networkx().edges)
+        [('a', 'b')]
+        """
         dag = self._dag.copy()
         for block in self.blocks:
             nx.set_edge_attributes(dag.subgraph(block), "none", "dir")
@@ -202,15 +254,22 @@ class CausalGraph:
     def check_intervention(self, targets: Iterable[Node], outcomes: Iterable[Node] | None = None) -> None:
         """Raise unless a model on this graph can tell what setting `targets` does to `outcomes` (default: all nodes).
 
+        The test is the sequential back-door criterion (Pearl and Robins, 1995), in the order of `nodes`.
+
         Raises:
             KeyError: A name is not an observed node.
             UnidentifiedError: The answer depends on an unknown order or on a hidden cause. It is a `ValueError`.
+
+        >>> CausalGraph([("t", "m"), ("m", "y")], bidirected=[("t", "y")]).check_intervention(["t"], ["m"])
         """
         asked = self.nodes if outcomes is None else read_nodes(self, outcomes)
         check_identified(self.declared, self._fitted, read_nodes(self, targets), asked)
 
     def check_paths(self, treatments: Iterable[Node], outcome: Node) -> None:
-        """Raise unless the fitted paths from `treatments` to `outcome` are causal ones, as mediation needs."""
+        """Raise unless the fitted paths from `treatments` to `outcome` are causal ones, as mediation needs.
+
+        >>> CausalGraph([("a", "b"), ("b", "c")]).check_paths(["a"], "c")
+        """
         treatments = read_nodes(self, treatments)
         self.check_intervention(treatments, [outcome])
         between = set(self.descendants(treatments)) & {outcome, *self.ancestors(outcome)}
