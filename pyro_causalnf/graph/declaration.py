@@ -136,7 +136,9 @@ def _pairs(edges: Iterable[Edge]) -> list[Edge]:
     pairs: list[Edge] = []
     for edge in edges:
         if not isinstance(edge, tuple | list) or len(edge) != 2:
-            raise TypeError(f"An edge must be a (cause, effect) pair, but got {edge!r:.80}. {hint}")
+            raise TypeError(
+                f"An edge must be a (cause, effect) pair, but got {edge!r:.80}. {hint} For text, use read_graph."
+            )
         if edge[0] == edge[1]:
             raise ValueError(f"The graph has a cycle: {edge[0]} -> {edge[1]}. A node cannot cause itself. {hint}")
         pairs.append((edge[0], edge[1]))

@@ -1,7 +1,7 @@
 """What the marks on nodes and edges mean. Every file format and every library's graph is read through this module."""
 
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -145,7 +145,7 @@ def _words(marks: Attributes, flags: Collection[str], subject: str) -> set[str]:
     words: set[str] = set()
     for name, value in marks.items():
         if name in ("type", "node_type", "edge_type", "kind", "role", "roles"):
-            words.update(map(_text, value if isinstance(value, Iterable) and not isinstance(value, str) else [value]))
+            words.update(map(_text, value if isinstance(value, Set | list | tuple) else [value]))
         elif (name in flags or _NEGATIONS.get(name) in flags) and (text := _text(value)):
             if text not in _TRUTH:
                 raise ValueError(f"{subject} has {name}={value!r:.40}, which is unclear. Use true or false.")

@@ -135,6 +135,7 @@ def test_names_that_start_like_keywords_are_nodes():
         ("graph [\n node [ id 0 ]\n node [ id ? ]\n]", "line 3"),
         ("graph [ node 3 ]", "node"),
         ('graph [ node [ id 0 label "a" ] node [ id 1 label "a" ] ]', "named 'a'"),
+        ("dag { age:sex -> y }", "colon, near 'age'"),
         ("a b c\n", "not dagitty, DOT or GML"),
         ("diagraph { a -> b }", "'diagraph'. Did you mean 'digraph'"),
         ("admg study {\n a -> b }", "kind of graph 'admg'"),

@@ -107,6 +107,8 @@ class _Group:
     def _read_end(self, end: _Branch, depth: int) -> list[str]:
         if end.data == "nodes":
             names = [_text(node.children[0]) for node in end.children]  # the rest of a node is its port
+            if self.is_dagitty and any(len(node.children) > 1 for node in end.children):
+                raise ValueError(f'A name with a colon, near {names[0]!r}, needs "double quotes".')
             for name in names:
                 self.drawing.nodes.setdefault(name, dict(self.defaults["node"]))
             return names
