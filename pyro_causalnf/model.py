@@ -18,6 +18,7 @@ from pyro_causalnf.tables import Table, TableModel, queries, storage
 from pyro_causalnf.tables.columns import Kind
 from pyro_causalnf.tables.fitting import TableFit
 from pyro_causalnf.tables.streams import is_stream
+from pyro_causalnf.uncertainty import note_modes
 
 __all__ = ["FlowSCM", "fit", "load"]
 
@@ -105,7 +106,7 @@ def fit(
         checkpoint=Checkpoint(checkpoint),
     )
     parts = job.on_stream(data, cluster) if is_stream(data) or distributed else job.on_table(data)
-    return FlowSCM(*parts).to(device)
+    return _ready(FlowSCM(*parts), device)
 
 
 def load(path: str | os.PathLike[str], *, device: torch.device | str = "cpu") -> FlowSCM:
@@ -114,4 +115,9 @@ def load(path: str | os.PathLike[str], *, device: torch.device | str = "cpu") ->
     Raises:
         ValueError: The file is truncated, damaged, of another kind, or from a newer release.
     """
-    return FlowSCM(*storage.read_parts(path)).to(device)
+    return _ready(FlowSCM(*storage.read_parts(path)), device)
+
+
+def _ready(model: FlowSCM, device: torch.device | str) -> FlowSCM:
+    note_modes(model)
+    return model.to(device)

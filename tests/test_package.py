@@ -12,7 +12,7 @@ ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "pyro_causalnf"
 LAYERS = (
     "errors seeding inference_data paper_scms saving graph noise mechanisms interventions flows handlers scm "
-    "observations inference uncertainty learning tables estimators diagnostics plots model preprocessing __init__"
+    "observations inference learning uncertainty tables estimators diagnostics plots model preprocessing __init__"
 )
 
 IMPORT_CHECK = """

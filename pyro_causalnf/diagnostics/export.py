@@ -1,6 +1,7 @@
 """A fitted model's draws, for ArviZ."""
 
 from collections.abc import Hashable, Iterable, Mapping
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -8,14 +9,15 @@ from torch import Tensor
 
 from pyro_causalnf.inference import complete
 from pyro_causalnf.inference_data import inference_data
-from pyro_causalnf.mechanisms.scalar.regression import RegressionMechanism, draw_mechanism
 from pyro_causalnf.observations import Observations
 from pyro_causalnf.seeding import seeded
 from pyro_causalnf.tables import Do, Table, TableModel
 from pyro_causalnf.tables.columns import LabelledColumn
 from pyro_causalnf.tables.frames import to_pandas
 from pyro_causalnf.tables.interventions import keeping_noise
+from pyro_causalnf.tables.posteriors import private_copy, weight_steps
 from pyro_causalnf.tables.rowwise import whole_number
+from pyro_causalnf.uncertainty import Laplace, flat_weights
 
 __all__ = ["to_arviz"]
 
@@ -73,7 +75,21 @@ def to_arviz(
         observed = Observations(model.encode(frame))
         filled = complete(model, observed).values
         model.warn_if_unsupported(model.propagate(filled, settings), settings, filled)
-        samples = [_one_draw(draw_mechanism(model), observed, settings, nodes) for _ in range(draws)]
+        model, is_fitted, samples = (
+            private_copy(model, model.nodes),
+            model.setup.is_fitted_table(model.schema, observed),
+            [],
+        )
+        posteriors = [
+            Laplace([block], thin=False)
+            for node in model.nodes
+            for block in weight_steps(model, node, observed, is_fitted)
+        ]
+        for _ in range(draws):
+            with ExitStack() as stack:
+                for posterior in posteriors:
+                    stack.enter_context(posterior.drawn())
+                samples.append(_one_draw(model, observed, settings, nodes))
     groups = {
         group: {name: torch.stack([sample[group][name] for sample in samples]).cpu().numpy() for name in variables}
         for group, variables in samples[0].items()
@@ -99,8 +115,8 @@ def _one_draw(
         hidden = torch.stack([observed.values[name] for name in (node, *mechanism.parents)]).isnan().any(0)
         groups["posterior_predictive"][node] = distribution.sample()
         groups["log_likelihood"][node] = distribution.log_prob(values[node]).masked_fill(hidden, 0)
-        if weights := [leaf.weights() for leaf in mechanism.modules() if isinstance(leaf, RegressionMechanism)]:
-            groups["posterior"][f"{node}_weights"] = torch.cat(weights)
+        if len(weights := flat_weights(mechanism)):
+            groups["posterior"][f"{node}_weights"] = weights
     groups["observational"] = model.simulate(count, outputs=nodes)
     if do:
         groups["interventional"] = model.simulate(count, do, outputs=nodes)

@@ -26,6 +26,8 @@ class Mechanism(nn.Module, ABC):
         learner: What fitted it to data, and can fit it again. None means that the user states it, so no estimator
             corrects or refits it.
         history: The steps of its fit, each with the log-density per row that it reached.
+        posterior_root: R such that R R' is the covariance of its weights, which are ordered by name.
+        posterior_mode: The weights that the covariance belongs to.
         is_pure: Whether `forward` makes no Pyro statements, so that it may be put off or skipped.
         support_is_inferred: Whether its bounds were read from data. An intervention may cross such bounds.
 
@@ -39,7 +41,8 @@ class Mechanism(nn.Module, ABC):
 
     is_pure: ClassVar[bool] = False
     support_is_inferred: ClassVar[bool] = False
-    saved_attributes: ClassVar[tuple[str, ...]] = ("history", "learner")
+    saved_attributes: ClassVar[tuple[str, ...]] = ("history", "learner", "posterior_root", "posterior_mode")
+    posterior_root: Tensor | None
 
     def __init__(self, parents: Sequence[str], domain: Domain) -> None:
         super().__init__()
@@ -47,6 +50,8 @@ class Mechanism(nn.Module, ABC):
         self.domain = domain
         self.learner: Any = None
         self.history: tuple[tuple[str, float], ...] = ()
+        self.register_buffer("posterior_root", None)
+        self.posterior_mode: Tensor | None = None
 
     @abstractmethod
     def forward(self, values: Values) -> TorchDistribution:

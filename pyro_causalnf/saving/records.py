@@ -44,7 +44,8 @@ def to_record(root: object) -> tuple[dict[str, Any], dict[str, Tensor]]:
         if (cls := type(item)) not in _TAGS:
             raise TypeError(f"A {cls.__name__} cannot be saved, because a model's file holds no code.")
         arguments = {name: describe(getattr(item, name)) for name in inspect.signature(cls).parameters}
-        attributes = {name: describe(getattr(item, name)) for name in getattr(cls, "saved_attributes", ())}
+        names = [name for name in getattr(cls, "saved_attributes", ()) if name not in arguments]
+        attributes = {name: describe(getattr(item, name)) for name in names}
         return {"class": _TAGS[cls], "arguments": arguments, **attributes}
 
     return describe(root), tensors

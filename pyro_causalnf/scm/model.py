@@ -78,11 +78,7 @@ class StructuralModel(MechanismGraph):
         """
         new = _as_mechanism(self.graph, name, mechanism, domain or self.mechanism(name).domain)
         self._check_parents(name, new)
-        # `copy.copy` would prepare the weights for pickling, which undoes `register_weights` in the middle of a step.
-        model = object.__new__(type(self))
-        vars(model).update(vars(self), _modules=dict(self._modules))
-        model._hold({node: new if node == name else self.mechanism(node) for node in self.nodes})
-        return model
+        return self.with_mechanisms({name: new})
 
     def joint(self) -> JointDistribution:
         """Return the distribution of all nodes as one vector, with columns in the order of `nodes`.

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
-from typing import Any, cast
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -164,6 +164,14 @@ class MechanismGraph(PicklableModule):
         if mechanism.support_is_inferred or not all(parent in values for parent in mechanism.parents):
             return mechanism.domain.levels
         return self.deferred(node, values).first_row
+
+    def with_mechanisms(self, mechanisms: Mapping[str, Mechanism]) -> Self:
+        """Return a model that has these mechanisms at some nodes, and shares everything else with this one."""
+        # `copy.copy` would prepare the weights for pickling, which undoes `register_weights` in the middle of a step.
+        model = object.__new__(type(self))
+        vars(model).update(vars(self), _modules=dict(self._modules))
+        model._hold({node: mechanisms[node] if node in mechanisms else self.mechanism(node) for node in self.nodes})
+        return model
 
     def _hold(self, mechanisms: Mapping[str, Mechanism]) -> None:
         self.mechanisms = nn.ModuleList(mechanisms[node] for node in self.nodes)

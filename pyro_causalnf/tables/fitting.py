@@ -10,12 +10,14 @@ from torch import Tensor
 
 from pyro_causalnf.errors import listing, unknown, warn
 from pyro_causalnf.graph import CausalGraph
+from pyro_causalnf.inference import complete
 from pyro_causalnf.learning.checkpoint import Checkpoint
 from pyro_causalnf.learning.cluster import Cluster
 from pyro_causalnf.learning.trainer import Trainer
 from pyro_causalnf.mechanisms import Mechanism
 from pyro_causalnf.observations import Observations
 from pyro_causalnf.observations.order import SKETCH_SIZE
+from pyro_causalnf.scm import StructuralModel
 from pyro_causalnf.seeding import seeded
 from pyro_causalnf.tables.columns import Kind
 from pyro_causalnf.tables.frames import Table, backend_of, named_columns, to_pandas
@@ -23,6 +25,7 @@ from pyro_causalnf.tables.schema import Schema
 from pyro_causalnf.tables.setup import Setup, column_of, fingerprint, observed_information, row_order
 from pyro_causalnf.tables.streams import Stream, survey
 from pyro_causalnf.tables.study import Study, is_label
+from pyro_causalnf.uncertainty import keep_posterior, with_posterior
 
 __all__ = ["TableFit"]
 
@@ -52,7 +55,9 @@ class TableFit:
         schema, data = self._prepare(frame, backend_of(table))
         rows = len(frame) if data.counts is None else int(data.counts.sum())
         setup = self._setup(data, rows, fingerprint(schema, data), frame)
-        return self.graph, self._trainer(schema).fit(data), schema, setup
+        mechanisms = self._trainer(schema).fit(data)
+        self._keep_posteriors(mechanisms, data, 1.0)
+        return self.graph, mechanisms, schema, setup
 
     def on_stream(self, source: Any, cluster: Cluster) -> Parts:
         """Infer the columns and choose the forms on a sample, then fit the weights to every batch."""
@@ -91,6 +96,7 @@ class TableFit:
             sum(cluster.gather(sum(counted_rows))),
             torch.stack(cluster.gather(torch.stack(sketches).sum(0))).sum(0),
         )
+        self._keep_posteriors(mechanisms, sample, found.rows / len(found.sample))
         return self.graph, mechanisms, schema, self._setup(sample, rows, sketch)
 
     def _prepare(self, frame: pd.DataFrame, backend: str) -> tuple[Schema, Observations]:
@@ -153,6 +159,15 @@ class TableFit:
     def _trainer(self, schema: Schema) -> Trainer:
         domains = {node: column.domain for node, column in schema.columns.items()}
         return Trainer(self.graph, domains, self.seed, self.progress, self.checkpoint, self.device)
+
+    def _keep_posteriors(self, mechanisms: Mapping[str, Mechanism], sample: Observations, multiple: float) -> None:
+        """Give every learnt mechanism a posterior. The fit read `multiple` times as many rows as `sample` has."""
+        with seeded(self.seed):
+            if lacking := [node for node, m in mechanisms.items() if m.learner is not None and not with_posterior(m)]:
+                sample = complete(StructuralModel(self.graph, mechanisms), sample)
+            for node in lacking:
+                rows = sample.rows(node, mechanisms[node].parents)
+                keep_posterior(mechanisms[node], rows, multiple * rows.total)
 
     def _setup(self, data: Observations, rows: int, sketch: Tensor, frame: pd.DataFrame | None = None) -> Setup:
         columns = (column_of(given, frame) for given in (self.weights, self.intervened, self.counts))

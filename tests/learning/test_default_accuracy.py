@@ -9,9 +9,9 @@ import torch
 import pyro_causalnf as cnf
 from pyro_causalnf.learning.search import fit_mechanism
 from pyro_causalnf.mechanisms import Domain
-from pyro_causalnf.mechanisms.scalar.regression import draw_mechanism
 from pyro_causalnf.observations import Rows
 from pyro_causalnf.paper_scms import PAPER_SCMS
+from pyro_causalnf.uncertainty import Laplace, stored_steps
 
 CHAIN = [("a", "b"), ("b", "c")]
 pytestmark = pytest.mark.filterwarnings("ignore::pyro_causalnf.CausalWarning")
@@ -86,8 +86,10 @@ def test_posterior_draws_spread_like_the_least_squares_standard_error():
     rows = Rows({"a": torch.tensor(table.a.values)}, torch.tensor(table.b.values))
     mechanism = fit_mechanism(Domain(), {"a": Domain()}, rows, seed=0)
     ends = {"a": torch.tensor([0.0, 1.0])}
-    slopes = torch.cat([draw_mechanism(mechanism)(ends).mean.detach().diff() for _ in range(400)])
-    assert slopes.std().item() == pytest.approx(np.polyfit(table.a, table.b, 1, cov=True)[1][0, 0] ** 0.5, rel=0.12)
+    errors = Laplace(stored_steps(mechanism)).deviations(lambda: mechanism(ends).mean.detach().diff())
+    assert torch.cat(list(errors)).norm().item() == pytest.approx(
+        np.polyfit(table.a, table.b, 1, cov=True)[1][0, 0] ** 0.5, rel=0.12
+    )
 
 
 @pytest.mark.parametrize(("rows", "num_parents"), [(2, 2), (3, 2), (60, 100)])

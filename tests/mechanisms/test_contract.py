@@ -14,11 +14,11 @@ from pyro.infer import Trace_ELBO
 
 from pyro_causalnf.learning.search import fit_mechanism, refit_mechanism
 from pyro_causalnf.mechanisms import Domain
-from pyro_causalnf.mechanisms.scalar.regression import draw_mechanism
 from pyro_causalnf.noise import from_noise, sample_noise, to_noise
 from pyro_causalnf.observations import Rows
 from pyro_causalnf.saving import from_record, to_record
 from pyro_causalnf.seeding import seeded
+from pyro_causalnf.uncertainty import Laplace, stored_steps
 
 ROWS = 3000
 PARENTS = {"a": Domain(), "g": Domain("categorical", levels=(0.0, 1.0, 2.0))}
@@ -160,7 +160,8 @@ def test_the_fit_is_a_stationary_point_of_the_pyro_objective(case):
     before = loss(mechanism)
     refit_mechanism(mechanism, lambda: [rows[:1000], rows[1000:]])
     assert loss(mechanism) == pytest.approx(before, abs=4)
-    assert sum(loss(draw_mechanism(mechanism)) for _ in range(5)) / 5 > before
+    posterior = Laplace(stored_steps(mechanism))
+    assert sum(posterior.drawn()(loss)(mechanism) for _ in range(5)) / 5 > before
 
 
 @every_case

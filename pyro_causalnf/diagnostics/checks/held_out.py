@@ -6,12 +6,10 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from pyro_causalnf.learning.search import fit_mechanism
+from pyro_causalnf.learning.search import Search
 from pyro_causalnf.mechanisms import Mechanism
-from pyro_causalnf.mechanisms.written import WrittenMechanism
 from pyro_causalnf.observations import Observations, Rows
 from pyro_causalnf.scm import StructuralModel
-from pyro_causalnf.seeding import new_seed
 
 __all__ = ["held_out_fit"]
 
@@ -25,15 +23,15 @@ def held_out_fit(
 ) -> pd.DataFrame:
     """Tabulate each node's mean log-density, and its gain over a mechanism that ignores the parents.
 
-    `filled` is `observed` with its gaps drawn. Only rows that show a node and its parents are scored for it.
+    `filled` is `observed` with its missing cells drawn. Only rows that show a node and its parents are scored for it.
     """
     records = {}
     for node in model.nodes:
         mechanism = model.mechanism(node)
         rows, raw = (data.rows(node, mechanism.parents) for data in (filled, observed))
         shown = ~torch.stack([raw.value, *raw.parents.values()]).isnan().any(0)
-        if cross_validate and not isinstance(mechanism, WrittenMechanism) and len(rows) >= 2 * _FOLDS:
-            scored, density, baseline = _cross_validated(model, mechanism, rows)
+        if cross_validate and mechanism.learner is not None and len(rows) >= 2 * _FOLDS:
+            scored, density, baseline = _cross_validated(model, node, rows)
             density, baseline = density[shown[scored]], baseline[shown[scored]]
         else:
             density = _score(mechanism, rows[shown])
@@ -45,26 +43,23 @@ def held_out_fit(
     return pd.DataFrame.from_dict(records, orient="index").rename_axis("node")
 
 
-def _cross_validated(model: StructuralModel, mechanism: Mechanism, rows: Rows) -> tuple[Tensor, Tensor, Tensor]:
+def _cross_validated(model: StructuralModel, node: str, rows: Rows) -> tuple[Tensor, Tensor, Tensor]:
     """Repeat the whole fit without each fold, choice of form included. The rows must be in random order."""
+    mechanism = model.mechanism(node)
     domains = {parent: model.mechanism(parent).domain for parent in mechanism.parents}
     positions = torch.arange(len(rows), device=rows.value.device)
     folds = []
     for fold in positions.tensor_split(_FOLDS)[: math.ceil(_FOLDS * _ENOUGH_ROWS / len(rows))]:
         rest = rows[~torch.isin(positions, fold)]
-        refitted = fit_mechanism(mechanism.domain, domains, rest, _seed())
+        refitted = mechanism.learner.fit_one(node, mechanism.domain, domains, rest)
         folds.append((fold, _score(refitted, rows[fold]), _score(_marginal(refitted, rest), rows[fold])))
     scored, density, baseline = map(torch.cat, zip(*folds, strict=True))
     return scored, density, baseline
 
 
 def _marginal(mechanism: Mechanism, rows: Rows) -> Mechanism:
-    return fit_mechanism(mechanism.domain, {}, Rows({}, rows.value), _seed()) if mechanism.parents else mechanism
+    return Search().fit_one("", mechanism.domain, {}, Rows({}, rows.value)) if mechanism.parents else mechanism
 
 
 def _score(mechanism: Mechanism, rows: Rows) -> Tensor:
     return mechanism(rows.parents).log_prob(rows.value)
-
-
-def _seed() -> int:
-    return new_seed()

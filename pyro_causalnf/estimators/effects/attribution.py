@@ -32,6 +32,8 @@ def attribution(
     among: Any = None,
     by: Any = None,
     weights: Any = None,
+    counts: Any = None,
+    selected_on_outcome: bool | None = None,
     level: float = 0.95,
     seed: int | None = 0,
 ) -> Effect:
@@ -58,8 +60,8 @@ def attribution(
         )
     measure = Outcome.read(model, outcome, levels_of(column)[1] if event is None else event)
     with torch.no_grad(), seeded(seed, model.device):
-        population = Population.read(model, data, among, by, weights)
-        query = Query.read(model, data, outcome, [do, versus], population)
+        population = Population.read(model, data, among, by, weights, counts=counts)
+        query = Query.read(model, data, outcome, [do, versus], population, selected_on_outcome)
         fixed = [{node for node, given in do.items() if isinstance(given, Tensor)} for do in query.scenarios]
         if fixed != [set(query.scenarios[0])] * 2 or query.route.is_sequential:
             raise ValueError(
@@ -80,12 +82,12 @@ def attribution(
     (caused, cases), (caused_moves, cases_moves) = averages.mean.chunk(2), averages.deviations().chunk(2, 1)
     if (cases == 0).any():
         raise ValueError(
-            f"Attribution needs rows that had each of {comparison(do, versus)}, in every group. "
+            f"Attribution needs rows that had each of {comparison(query, do, versus)}, in every group. "
             "For other rows or a continuous treatment, use counterfactual()."
         )
     share = caused / cases
     return Report(query, False, averages.dof, level).effect(
-        f"Probabilities of causation for {measure.name}, {comparison(do, versus)}",
+        f"Probabilities of causation for {measure.name}, {comparison(query, do, versus)}",
         share,
         (caused_moves - share * cases_moves) / cases,
         [_NAMES],

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 
 import torch
@@ -40,6 +40,13 @@ class Averages:
         unit = _units(self.covariance)
         variances, axes = torch.linalg.eigh(self.covariance / unit / unit[:, None])
         return ((axes * variances.clamp(min=0).sqrt()).T * unit).reshape(-1, *self.mean.shape)
+
+    def covering(self, rival: Tensor) -> "Averages":
+        """Count the distance to a rival estimate of the means as a further error of each group."""
+        bias = rival - self.mean
+        same_group = torch.eye(bias.shape[1]).to(bias)
+        squared = torch.einsum("ag,bh,gh->agbh", bias, bias, same_group).reshape(self.covariance.shape)
+        return replace(self, covariance=self.covariance + squared)
 
 
 @dataclass(frozen=True)
@@ -101,10 +108,10 @@ def add_up(parts: Iterable[Sequence[Tensor]]) -> Sequence[Tensor]:
 
 
 def pooled(imputed: Sequence[Averages], is_fitted: bool) -> Averages:
-    """Combine the averages from several imputations of the missing cells.
+    """Combine the averages from several imputations of the missing cells, by Rubin's rules.
 
-    On the fitted rows the model has learnt from the same gaps. The variance is then that for complete rows, divided by
-    the share of the information that was observed.
+    On the fitted rows the model has learnt from the same cells. The variance is then that for complete rows, divided
+    by the share of the information that was observed.
     """
     if len(imputed) == 1:
         return imputed[0]

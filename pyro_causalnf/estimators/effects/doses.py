@@ -9,9 +9,10 @@ import torch
 
 from pyro_causalnf.estimators.effects.outcome import Outcome, levels_of
 from pyro_causalnf.estimators.effects.population import Population
-from pyro_causalnf.estimators.effects.query import Method, Query
+from pyro_causalnf.estimators.effects.query import Method, Query, check_size
 from pyro_causalnf.estimators.effects.report import Report
 from pyro_causalnf.estimators.effects.result import Effect, checked_level
+from pyro_causalnf.estimators.effects.scales import difference
 from pyro_causalnf.seeding import seeded
 from pyro_causalnf.tables import Table, TableModel
 
@@ -32,6 +33,8 @@ def dose_response(
     by: Any = None,
     event: Any = None,
     weights: Any = None,
+    counts: Any = None,
+    selected_on_outcome: bool | None = None,
     level: float = 0.95,
     method: Method = "auto",
     seed: int | None = 0,
@@ -47,19 +50,20 @@ def dose_response(
     """
     measure, level = Outcome.read(model, outcome, event), checked_level(level)
     with torch.no_grad(), seeded(seed, model.device):
-        population = Population.read(model, data, among, by, weights)
+        population = Population.read(model, data, among, by, weights, counts=counts)
         axis = pd.Index(_usual_doses(model, treatment, population) if doses is None else list(doses), name=treatment)
         if axis.empty:
             raise ValueError(f"doses must hold at least one value of {treatment!r}.")
         scenarios = [{treatment: dose} for dose in [*axis, *([] if versus is None else [versus])]]
-        query = Query.read(model, data, outcome, scenarios, population)
+        check_size(len(scenarios) * population.num_groups, "Use fewer doses or groups; a smooth curve needs about 20.")
+        query = Query.read(model, data, outcome, scenarios, population, selected_on_outcome)
         robust = query.is_robust(method)
         averages = query.means(measure, robust)
     report, mean, deviations = Report(query, robust, averages.dof, level), averages.mean, averages.deviations()
     if versus is None:
         return report.effect(measure.name, mean, deviations, [axis], bounds=measure.bounds)
     title = f"Difference in {measure.name}, versus {treatment} = {versus}"
-    contrasts = mean[:-1] - mean[-1], deviations[:, :-1] - deviations[:, -1:]
+    contrasts = difference(mean, deviations, slice(-1), slice(-1, None))
     return report.effect(title, *contrasts, [axis], bounds=measure.difference_bounds)
 
 

@@ -14,8 +14,8 @@ __all__ = ["row_outcomes"]
 
 
 def row_outcomes(query: Query, measure: Measure) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the chosen rows' (scenarios, rows) expected outcomes, their deviations, and the degrees of freedom."""
-    chosen, simulation = query.population.chosen(), query.simulation()
+    """Return (scenarios, chosen rows) expected outcomes in the table's order, their deviations, and the dof."""
+    chosen, simulation = query.population.chosen(), query.simulation(query.is_abducted, query.route.responding)
     scenarios = [at_rows(do, chosen) for do in query.scenarios]
     draws = Draws.for_each_row(len(chosen)) if _is_random(query) else Draws(1, 1)
 
@@ -25,6 +25,7 @@ def row_outcomes(query: Query, measure: Measure) -> tuple[Tensor, Tensor, Tensor
         return stacked, stacked.new_ones(())
 
     total, count = add_up(map(readings, query.needed_rows()))
+    total = total[..., query.population.position[chosen].argsort()]
     return total[0] / count, total[1:] / count, total.new_tensor(torch.inf)
 
 

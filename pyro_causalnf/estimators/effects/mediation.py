@@ -16,7 +16,7 @@ from pyro_causalnf.estimators.effects.query import Method, Query
 from pyro_causalnf.estimators.effects.report import Report, comparison
 from pyro_causalnf.estimators.effects.result import Effect, checked_level
 from pyro_causalnf.estimators.effects.route import Route
-from pyro_causalnf.estimators.effects.scales import Scale, check_scale, linked, reporting, scale_title
+from pyro_causalnf.estimators.effects.scales import Scale, check_scale, difference, linked, reporting, scale_title
 from pyro_causalnf.estimators.effects.worlds import Worlds
 from pyro_causalnf.seeding import seeded
 from pyro_causalnf.tables import Do, Table, TableModel
@@ -40,11 +40,15 @@ def mediation(
     scale: Scale = "difference",
     event: Any = None,
     weights: Any = None,
+    counts: Any = None,
+    selected_on_outcome: bool | None = None,
     level: float = 0.95,
     method: Method = "auto",
     seed: int | None = 0,
 ) -> Effect:
     """Split an average effect into its natural direct and indirect parts, or by any set of paths.
+
+    The parts are those of Pearl (2001), and of Avin, Shpitser and Pearl (2005) for paths.
 
     The direct effect sets `do` while the mediators keep the values they have under `versus`. The indirect effect is
     what remains of the total. Where `effect` is doubly robust, the outcome's residuals correct each part.
@@ -71,8 +75,8 @@ def mediation(
     if mediators is not None and paths is not None:
         raise ValueError("Give either mediators or paths, not both.")
     with torch.no_grad(), seeded(seed, model.device):
-        population = Population.read(model, data, among, by, weights)
-        query = Query.read(model, data, outcome, [do, versus], population)
+        population = Population.read(model, data, among, by, weights, counts=counts)
+        query = Query.read(model, data, outcome, [do, versus], population, selected_on_outcome)
         route = query.route
         model.graph.check_paths(route.treatments, route.outcome)
         if tied := [node for node in route.treatments if node in route.responding]:
@@ -88,12 +92,9 @@ def mediation(
 
         robust = query.is_robust(method, route.responding[:-1])
         averages = query.mixed_means(compared, measure, robust)
-    mean, deviations = linked(scale, averages.mean, averages.deviations())
-    contrasts = mean.new_tensor([[1, 0, -1], [0, 1, -1], [1, -1, 0]])
     return Report(query, robust, averages.dof, level).effect(
-        f"{scale_title(scale, measure.name)}, {comparison(do, versus)}",
-        contrasts @ mean,
-        contrasts @ deviations,
+        f"{scale_title(scale, measure.name)}, {comparison(query, do, versus)}",
+        *difference(*linked(scale, averages.mean, averages.deviations()), [0, 1, 0], [2, 2, 1]),
         [pd.Index(["total", *names], name="part")],
         **reporting(scale, measure),
     )

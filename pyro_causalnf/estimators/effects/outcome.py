@@ -1,5 +1,6 @@
 """The number to average for an outcome of any kind."""
 
+import math
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
@@ -49,6 +50,9 @@ class Outcome:
             raise ValueError(
                 f"{label!r} has levels ({column.describe()}) and no mean. Name one with event= for its probability."
             )
+        if not (mechanism := model.mechanism(model.schema.node(label))).support_is_inferred:
+            # A hand-written mechanism need not keep to its column's values.
+            return cls(f"mean of {label}", (0.0, 1.0) if mechanism.domain.levels == (0, 1) else (-math.inf, math.inf))
         return cls(f"mean of {label}", (levels[0], levels[-1]) if levels else (domain.lower, domain.upper))
 
     @property

@@ -13,8 +13,8 @@ from pyro_causalnf.estimators.effects.population import Population
 from pyro_causalnf.estimators.effects.query import Query
 from pyro_causalnf.estimators.effects.report import Report
 from pyro_causalnf.estimators.effects.result import Effect, checked_level
-from pyro_causalnf.learning.search import fit_mechanism
-from pyro_causalnf.seeding import new_seed, seeded
+from pyro_causalnf.estimators.effects.scales import difference
+from pyro_causalnf.seeding import seeded
 from pyro_causalnf.tables import Do, Table, TableModel
 from pyro_causalnf.tables.rowwise import whole_number
 
@@ -67,6 +67,7 @@ def placebo(
     repeats: int = 10,
     event: Any = None,
     weights: Any = None,
+    counts: Any = None,
     level: float = 0.95,
     seed: int | None = 0,
 ) -> Placebo:
@@ -83,9 +84,8 @@ def placebo(
     """
     measure, level = Outcome.read(model, outcome, event), checked_level(level)
     with torch.no_grad(), seeded(seed, model.device):
-        population = Population.read(model, data, weights=weights)
-        query = Query.read(model, data, outcome, [do, versus], population)
-        query = replace(query, abduct=False)
+        population = Population.read(model, data, weights=weights, counts=counts)
+        query = Query.read(model, data, outcome, [do, versus], population, selected=False)
         query.is_robust("robust")
         effects = [_effect(_with_placebo(query), measure, level) for _ in range(whole_number(repeats, "repeats", 1))]
     table = pd.concat([effect.to_frame() for effect in effects], ignore_index=True)
@@ -101,12 +101,14 @@ def _with_placebo(query: Query) -> Query:
     for node in query.route.responding:
         old = model.mechanism(node)
         domains = {parent: model.mechanism(parent).domain for parent in old.parents}
-        new = fit_mechanism(old.domain, domains, data.rows(node, old.parents), new_seed())
-        model = model.replace(node, new)
+        model = model.with_mechanisms(
+            {node: old.learner.fit_one(node, old.domain, domains, data.rows(node, old.parents))}
+        )
     return replace(query, model=model, population=replace(query.population, data=data))
 
 
 def _effect(query: Query, measure: Outcome, level: float) -> Effect:
     averages = query.means(measure, robust=True)
-    mean, moves = averages.mean, averages.deviations()
-    return Report(query, True, averages.dof, level).effect("placebo", mean[0] - mean[1], moves[:, 0] - moves[:, 1])
+    return Report(query, True, averages.dof, level).effect(
+        "placebo", *difference(averages.mean, averages.deviations(), 0, 1)
+    )

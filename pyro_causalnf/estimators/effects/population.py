@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from pyro_causalnf.errors import unknown, warn
+from pyro_causalnf.errors import warn
 from pyro_causalnf.observations import Observations
 from pyro_causalnf.seeding import uniform
 from pyro_causalnf.tables import Table, TableModel
 from pyro_causalnf.tables.frames import to_pandas
-from pyro_causalnf.tables.rowwise import per_row
-from pyro_causalnf.tables.study import is_label
+from pyro_causalnf.tables.setup import row_order
+from pyro_causalnf.tables.study import entries
 
 __all__ = ["Population"]
 
@@ -28,7 +28,9 @@ class Population:
     """A table's rows, sorted into the groups to average over.
 
     Attributes:
-        data: All rows, also those outside every group, which still inform the correction.
+        data: All rows, also those outside every group, which still inform the correction. Their order depends only
+            on their contents.
+        position: Each row's place in the table.
         group: Each row's group, or -1.
         labels: The groups' names, or None for one unnamed group.
         is_fitted: Whether these are the rows that the model was fitted to.
@@ -36,6 +38,7 @@ class Population:
     """
 
     data: Observations
+    position: Tensor
     group: Tensor
     labels: pd.Index | None
     is_fitted: bool
@@ -43,34 +46,35 @@ class Population:
 
     @classmethod
     def read(
-        cls, model: TableModel, table: Table, among: Any = None, by: Any = None, weights: Any = None
+        cls, model: TableModel, table: Table, among: Any = None, by: Any = None, weights: Any = None, counts: Any = None
     ) -> "Population":
         """Read the arguments of `effect` of the same names."""
         frame = to_pandas(table)
         if not len(frame):
             raise ValueError("The table is empty: it has no rows to average over.")
-        data = model.dataset(frame, weights)
+        data = model.dataset(frame, weights, counts=counts)
         counted = np.ones(len(frame), dtype=bool) if data.weight is None else (data.weight > 0).cpu().numpy()
         chosen = counted if among is None else counted & _mask(frame, among)
         if not chosen.any():
             raise ValueError("No rows are left to average over: among is False or the weight is 0 in all of them.")
         group, labels = (chosen - 1, None) if by is None else _groups(frame, by, chosen)
-        if lacks_weights := model.setup.weights is not None and data.weight is None:
+        is_fitted = model.setup.is_fitted_table(model.schema, data)
+        if lacks_weights := model.setup.weights is not None and data.weight is data.counts:
+            if is_fitted:
+                raise ValueError(
+                    "These are the rows that the model was fitted to, with weights. Pass weights= here too."
+                )
             warn("The model was fitted with weights, but these rows count equally. Pass weights= to weight them.")
         is_documented = not lacks_weights and (model.setup.intervened is None or bool(data.excluded))
-        return cls(
-            data,
-            torch.from_numpy(group).to(data.device),
-            labels,
-            model.setup.is_fitted_table(model.schema, data),
-            is_documented,
-        )
+        groups = torch.from_numpy(group).to(data.device)
+        order = row_order(model.schema, data, groups)
+        return cls(data[order], order, groups[order], labels, is_fitted, is_documented)
 
     def __len__(self) -> int:
         return len(self.group)
 
     def __getitem__(self, rows: slice | Tensor) -> "Population":
-        return replace(self, data=self.data[rows], group=self.group[rows])
+        return replace(self, data=self.data[rows], position=self.position[rows], group=self.group[rows])
 
     @property
     def num_groups(self) -> int:
@@ -118,22 +122,16 @@ class Population:
         return (self.group + 1).bincount(self.weight, self.num_groups + 1)[1:]
 
 
-def _column(frame: pd.DataFrame, given: Any, what: str) -> pd.Series:
-    if is_label(given) and given not in frame.columns:
-        raise KeyError(f"In {what}: {unknown('column', given, frame.columns)}")
-    return per_row(frame[given] if is_label(given) else given, frame.index, what)
-
-
 def _mask(frame: pd.DataFrame, among: Any) -> np.ndarray:
-    entries = _column(frame, among(frame) if callable(among) else among, "among")
-    if not (valid := entries.isin([True, False])).all():
-        raise ValueError(f"among must be True or False in every row, but it holds {entries[~valid].tolist()[0]!r}.")
-    return entries.to_numpy(dtype=bool)
+    flags = entries(frame, among(frame) if callable(among) else among, "among")
+    if not (valid := flags.isin([True, False])).all():
+        raise ValueError(f"among must be True or False in every row, but it holds {flags[~valid].tolist()[0]!r}.")
+    return flags.to_numpy(dtype=bool)
 
 
 def _groups(frame: pd.DataFrame, by: Any, chosen: np.ndarray) -> tuple[np.ndarray, pd.Index]:
     is_several = isinstance(by, list) and 0 < len(by) != len(frame)
-    columns = [_column(frame, given, "by")[chosen].reset_index(drop=True) for given in (by if is_several else [by])]
+    columns = [entries(frame, given, "by")[chosen].reset_index(drop=True) for given in (by if is_several else [by])]
     keys = [column.rename("group") if column.name is None else column for column in columns]
     grouped = keys[0].groupby(keys, observed=True, dropna=False)
     if grouped.ngroups > MAX_GROUPS:

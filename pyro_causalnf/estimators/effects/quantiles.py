@@ -56,7 +56,7 @@ def _grid(query: Query) -> Tensor:
     """Place thresholds by the model's own quantiles in each scenario, and on both sides of each atom."""
     population, route = query.filled, query.route
     chosen = population.chosen(_GRID_ROWS)
-    simulation = Simulation.of(query.model, route, query.is_abducted)
+    simulation = Simulation(query.model, route, query.is_abducted)
     scenarios = [at_rows(do, chosen) for do in query.scenarios]
     worlds = simulation.worlds(population.data[chosen], scenarios, 16 * _GRID_ROWS // len(chosen))
     ranks = ndtr(torch.linspace(-3.3, 3.3, _POINTS_PER_SCENARIO)).to(population.weight)

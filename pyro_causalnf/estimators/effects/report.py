@@ -1,13 +1,14 @@
 """From arrays of estimates to labelled results."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from pandas.api.types import is_scalar
+import torch
 from torch import Tensor
+from torch.distributions import Distribution
 
 from pyro_causalnf.estimators.effects.query import Query
 from pyro_causalnf.estimators.effects.result import Effect
@@ -16,14 +17,36 @@ from pyro_causalnf.tables import Do
 __all__ = ["Report", "comparison"]
 
 
-def comparison(do: Do, versus: Do | None) -> str:
+def comparison(query: Query, do: Do, versus: Do | None) -> str:
     """Name two scenarios, as in "t = 1 versus t = 0"."""
-    return " versus ".join(
-        ", ".join(f"{node} = {given if is_scalar(given) else 'as given'}" for node, given in scenario.items())
-        if scenario
-        else "no intervention"
-        for scenario in (do, versus)
+    schema, (factual, worlds) = query.model.schema, query.examples
+    names = (
+        ", ".join(
+            _setting(label, given, factual[schema.node(label)], world[schema.node(label)])
+            for label, given in (scenario or {}).items()
+        )
+        for scenario, world in zip((do, versus), worlds, strict=True)
     )
+    return " versus ".join(name or "no intervention" for name in names)
+
+
+def _setting(label: Hashable, given: Any, before: Tensor, after: Tensor) -> str:
+    if isinstance(given, Mapping | Distribution):
+        return f"{label} ~ {given}"
+    if not callable(given):
+        return (
+            f"{label} = {given}"
+            if np.ndim(given.cpu() if isinstance(given, Tensor) else given) == 0
+            else f"{label} = {getattr(given, 'name', None) or 'a value'} per row"
+        )
+    # A function is known only by what it does to the rows.
+    shift, factor = (after - before).median(), (after / before).nanmedian()
+    if len(before.unique()) > 2 and torch.allclose(after, before + shift):
+        return f"{label} {'-' if shift < 0 else '+'} {shift.abs():g}"
+    if len(before.unique()) > 2 and torch.allclose(after, before * factor):
+        return f"{label} * {factor:g}"
+    name = getattr(given, "__name__", "")
+    return f"{label} = {name if name.isidentifier() else 'f'}({label})"
 
 
 @dataclass(frozen=True)
@@ -53,8 +76,12 @@ class Report:
 
     def basis(self) -> str:
         rows = len(self.query.population.chosen())
-        method = "doubly robust" if self.robust else "from the model alone"
-        return f"{rows:,} row{'s' * (rows != 1)}; {method}" + ", given each row's outcome" * self.query.is_abducted
+        if self.robust:
+            caveat = "; widened in case the rows were picked by their outcome (see selected_on_outcome=)"
+            method = "doubly robust" + caveat * (self.query.selected is None)
+        else:
+            method = "from the model alone" + ", given each row's outcome" * self.query.is_abducted
+        return f"{rows:,} row{'s' * (rows != 1)}; {method}"
 
 
 def _product(axes: Sequence[pd.Index]) -> pd.Index | None:

@@ -3,10 +3,12 @@
 The weights make the rows as observed resemble the rows in each scenario, in the features of a `Sieve` and in every
 direction in which the model itself is uncertain. They are those of a ridge regression of the residuals on the
 features, so they stay bounded where inverse propensities explode. What they leave unbalanced widens the interval.
+This is the augmented minimax linear estimator of Hirshberg and Wager (2021), or automatic debiasing by a Riesz
+representer (Chernozhukov, Newey and Singh, 2022).
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 import torch
@@ -148,12 +150,13 @@ def narrowed(pilot: Evidence) -> Simulation:
     gram, _, spread, count, wanted, _ = add_up(chunk.sums() for chunk in pilot)
     own, _, root = _ridge(pilot, gram, spread / count)
     goal = wanted.flatten(1)
-    return pilot.simulation.along(torch.cat([goal, torch.cholesky_solve(goal, root)], 1)[own])
+    mixtures = torch.cat([goal, torch.cholesky_solve(goal, root)], 1)[own]
+    return replace(pilot.simulation, uncertainty=pilot.simulation.uncertainty.along(mixtures))
 
 
 def _ridge(evidence: Evidence, gram: Tensor, spread: Tensor) -> tuple[slice, Tensor, Tensor]:
     """Return the place of the model's own directions among the features, the penalties, and the penalised root."""
-    own = slice(len(gram) - evidence.simulation.num_directions, None)
+    own = slice(len(gram) - len(evidence.simulation.uncertainty), None)
     penalty = torch.ones_like(gram[0])
     penalty[own] = spread[0, 0].clamp(min=1e-200) / _SLACK**2
     return own, penalty, cholesky(gram, penalty)

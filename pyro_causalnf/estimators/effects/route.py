@@ -18,6 +18,7 @@ class Route:
     Attributes:
         treatments: The nodes that are set and can reach the outcome.
         responding: The nodes that are recomputed. The outcome is the last.
+        affected: Those and their descendants, whose values tell of their noise.
         held: Their other parents, which keep the rows' values. Adjusting for these removes confounding.
         read: The nodes whose values in the rows the scenarios need: `held`, and treatments that are not always set.
         is_sequential: Whether a treatment depends on a node that responds to another.
@@ -26,6 +27,7 @@ class Route:
     outcome: str
     treatments: tuple[str, ...]
     responding: tuple[str, ...]
+    affected: tuple[str, ...]
     held: tuple[str, ...]
     read: tuple[str, ...]
     is_sequential: bool
@@ -54,7 +56,9 @@ class Route:
         natural = tuple(node for node in treatments if node not in cut and node not in responding)
         is_sequential = not responding.keys().isdisjoint(model.graph.ancestors(treatments))
         is_sequential |= not responding.keys().isdisjoint(treatments)
-        return cls(outcome, treatments, tuple(responding), held, (*held, *natural), is_sequential)
+        below = {*responding, *model.graph.descendants(responding)}
+        affected = tuple(node for node in model.nodes if node in below)
+        return cls(outcome, treatments, tuple(responding), affected, held, (*held, *natural), is_sequential)
 
     def last_step(self, model: StructuralModel) -> "Route":
         """Return the route through the outcome's own mechanism, for which the mediators are held like other causes."""

@@ -8,9 +8,12 @@ from torch import Tensor
 from pyro_causalnf.errors import unknown
 from pyro_causalnf.estimators.effects.outcome import Outcome
 
-__all__ = ["Scale", "check_scale", "linked", "reporting", "scale_title"]
+__all__ = ["Scale", "check_scale", "difference", "linked", "reporting", "scale_title"]
 
 Scale = Literal["difference", "ratio", "odds_ratio"]
+
+# A square root of a covariance keeps only half of float64's digits.
+_ROUNDING = 1e-6
 
 
 def check_scale(scale: Scale, outcome: Outcome) -> None:
@@ -37,6 +40,14 @@ def linked(scale: Scale, mean: Tensor, deviations: Tensor) -> tuple[Tensor, Tens
             "Use scale='difference'."
         )
     return (mean / rest).log(), deviations / (mean * rest)
+
+
+def difference(mean: Tensor, deviations: Tensor, first: Any, second: Any) -> tuple[Tensor, Tensor]:
+    """Subtract some estimates from others. Two that agree in every error but for rounding are the same quantity."""
+    centre, errors = mean[first] - mean[second], deviations[:, first] - deviations[:, second]
+    rounding = _ROUNDING * deviations[:, first].norm(dim=0) + _ROUNDING**2 * mean[first].abs()
+    differs = (centre.abs() > rounding) | (errors.norm(dim=0) > rounding)
+    return centre * differs + 0.0, errors * differs
 
 
 def reporting(scale: Scale, outcome: Outcome) -> dict[str, Any]:

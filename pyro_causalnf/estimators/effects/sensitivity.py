@@ -16,8 +16,10 @@ from pyro_causalnf.estimators.effects.population import Population
 from pyro_causalnf.estimators.effects.query import Query
 from pyro_causalnf.estimators.effects.report import Report, comparison
 from pyro_causalnf.estimators.effects.result import Effect, checked_level
+from pyro_causalnf.estimators.effects.scales import difference
 from pyro_causalnf.estimators.effects.simulation import Simulation
 from pyro_causalnf.estimators.effects.worlds import Worlds
+from pyro_causalnf.mechanisms.ranked import as_monotone
 from pyro_causalnf.mechanisms.scalar.distribution import MonotoneDistribution
 from pyro_causalnf.noise.normal import normal_between, normal_quantile
 from pyro_causalnf.seeding import seeded
@@ -61,6 +63,8 @@ def sensitivity(
     among: Any = None,
     event: Any = None,
     weights: Any = None,
+    counts: Any = None,
+    selected_on_outcome: bool | None = None,
     level: float = 0.95,
     seed: int | None = 0,
 ) -> Sensitivity:
@@ -80,8 +84,15 @@ def sensitivity(
     if not grid.size or not (np.abs(grid) <= _STRONGEST).all():
         raise ValueError(f"correlations must lie between {-_STRONGEST} and {_STRONGEST}, not {grid.tolist()}.")
     with torch.no_grad(), seeded(seed, model.device):
-        query = Query.read(model, data, outcome, [do, versus], Population.read(model, data, among, None, weights))
-        if len(query.route.treatments) != 1 or query.is_abducted:
+        query = Query.read(
+            model,
+            data,
+            outcome,
+            [do, versus],
+            Population.read(model, data, among, None, weights, counts),
+            selected_on_outcome,
+        )
+        if len(query.route.treatments) != 1 or query.is_selected:
             raise ValueError(
                 f"A sensitivity analysis needs exactly one treatment that can reach {outcome!r}, "
                 "and rows that were not picked by their outcome or a mediator."
@@ -89,12 +100,12 @@ def sensitivity(
         robust = query.is_robust("auto")
         averages = query.means(measure, robust)
         unconfounded, *confounded = _effects(query, measure, [0.0, *grid])
-    centre = averages.mean[0] - averages.mean[1] + torch.stack(confounded)[:, None] - unconfounded
-    moves = averages.deviations()
+    centre, errors = difference(averages.mean, averages.deviations(), 0, 1)
+    centre = centre + torch.stack(confounded)[:, None] - unconfounded
     result = Report(query, robust, averages.dof, level).effect(
-        f"Difference in {measure.name}, {comparison(do, versus)}",
+        f"Difference in {measure.name}, {comparison(query, do, versus)}",
         centre,
-        (moves[:, :1] - moves[:, 1:]).expand(-1, len(grid), -1),
+        errors[:, None].expand(-1, len(grid), -1),
         [pd.Index(grid, name="correlation")],
         bounds=measure.difference_bounds,
     )
@@ -107,7 +118,7 @@ def _effects(query: Query, measure: Outcome, correlations: Iterable[float]) -> l
     rows = query.filled[chosen]
     shares = rows.weight / rows.weight.sum()
     scenarios = [at_rows(do, chosen) for do in query.scenarios]
-    worlds = Simulation.of(query.model, route).worlds(rows.data, scenarios, _DRAWS // len(chosen))
+    worlds = Simulation(query.model, route).worlds(rows.data, scenarios, _DRAWS // len(chosen))
     (treatment,) = route.treatments
     assignment = _monotone(query.model, treatment, rows.data.values)
     own, independent = assignment.noise_at(rows.data.values[treatment], worlds.stratified()), ndtri(worlds.stratified())
@@ -116,8 +127,8 @@ def _effects(query: Query, measure: Outcome, correlations: Iterable[float]) -> l
     def mean(distribution: MonotoneDistribution, peers: Tensor, correlation: float) -> Tensor:
         spread = math.sqrt(1 - correlation**2)
         # The fit describes rows that took this treatment by themselves, so the noise is ranked among theirs.
-        gaps = independent + correlation / spread * (own - peers)
-        noise = normal_quantile(ndtr(gaps).mean(0), ndtr(-gaps).mean(0))
+        offsets = independent + correlation / spread * (own - peers)
+        noise = normal_quantile(ndtr(offsets).mean(0), ndtr(-offsets).mean(0))
         return measure(distribution.from_noise(noise))[0].mean(0) @ shares
 
     return [mean(*arms[0], correlation) - mean(*arms[1], correlation) for correlation in correlations]
@@ -134,7 +145,7 @@ def _arm(
 
 
 def _monotone(model: TableModel, node: str, values: Mapping[str, Tensor]) -> MonotoneDistribution:
-    distribution = model.mechanism(node)(values)
-    if not isinstance(distribution, MonotoneDistribution):
-        raise ValueError(f"A correlation needs one learnt, ordered noise, but {node!r} is categorical or hand-written.")
+    mechanism = model.mechanism(node)
+    if (distribution := as_monotone(mechanism(values), mechanism.domain)) is None:
+        raise ValueError(f"A correlation needs one ordered noise, but {node!r} has none: is it an unordered category?")
     return distribution

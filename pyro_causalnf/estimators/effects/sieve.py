@@ -5,15 +5,16 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
+from torch.distributions import Distribution
 
-from pyro_causalnf.estimators.effects.overlooked import OVERLOOKED
 from pyro_causalnf.estimators.effects.population import Population
 from pyro_causalnf.estimators.effects.route import Route
 from pyro_causalnf.estimators.effects.worlds import Values
-from pyro_causalnf.mechanisms.scalar.levels import Levels
+from pyro_causalnf.noise import from_noise, sample_noise
 from pyro_causalnf.observations import Rows
 from pyro_causalnf.scm import StructuralModel
 from pyro_causalnf.seeding import normal, uniform
+from pyro_causalnf.uncertainty.overlooked import OVERLOOKED
 
 __all__ = ["Sieve"]
 
@@ -118,11 +119,7 @@ class Sieve:
         scores = [values[self.route.outcome][None][:0]]
         for mechanism in map(self.model.mechanism, self.route.treatments):
             if set(mechanism.parents).intersection(self.route.held):
-                distribution = mechanism(known)
-                if isinstance(distribution, Levels) and len(distribution.levels) <= _MAX_ARMS:
-                    scores.append((distribution.logits[:, 1:] - distribution.logits[:, :1]).T.clamp(-12, 12))
-                else:
-                    scores.append(distribution.mean[None].double())
+                scores.append(_propensity(mechanism(known)))
         if self.mediators:
             scores.append(self._mediating.confine(self._mediating(values)[0]))
         return torch.cat(scores)
@@ -133,3 +130,14 @@ def _bumps(rows: Tensor, low: Tensor, high: Tensor) -> Tensor:
     place = (rows - low[:, None]) / (high - low + 1e-9)[:, None] * (_BUMPS - 1)
     centres = torch.arange(_BUMPS, device=rows.device)[:, None, None]
     return torch.exp(-(place - centres).square()).flatten(0, 1)
+
+
+def _propensity(distribution: Distribution) -> Tensor:
+    """Return the log-odds of a few levels, or else a typical value, as a (scores, rows) matrix."""
+    if distribution.has_enumerate_support and len(levels := distribution.enumerate_support()) <= _MAX_ARMS:
+        logits = distribution.log_prob(levels).double()
+        return (logits[1:] - logits[:1]).clamp(-12, 12)
+    try:
+        return distribution.mean[None].double().nan_to_num(0, 0, 0)
+    except NotImplementedError:
+        return from_noise(distribution, torch.zeros_like(sample_noise(distribution, torch.Size())))[None].double()

@@ -15,7 +15,7 @@ from pyro_causalnf.estimators.effects.quantiles import outcome_quantiles, read_r
 from pyro_causalnf.estimators.effects.query import Method, Query
 from pyro_causalnf.estimators.effects.report import Report, comparison
 from pyro_causalnf.estimators.effects.result import Effect, checked_level
-from pyro_causalnf.estimators.effects.scales import Scale, check_scale, linked, reporting, scale_title
+from pyro_causalnf.estimators.effects.scales import Scale, check_scale, difference, linked, reporting, scale_title
 from pyro_causalnf.seeding import seeded
 from pyro_causalnf.tables import Do, Table, TableModel
 from pyro_causalnf.tables.frames import to_pandas
@@ -39,11 +39,16 @@ def effect(
     quantiles: float | Iterable[float] | None = None,
     event: Any = None,
     weights: Any = None,
+    counts: Any = None,
+    selected_on_outcome: bool | None = None,
     level: float = 0.95,
     method: Method = "auto",
     seed: int | None = 0,
 ) -> Effect:
     """Estimate the average effect of an intervention on an outcome, with an interval.
+
+    This is the g-formula of Robins (1986). Where the rows have outcomes, their residuals correct it, which makes it
+    doubly robust (Hirshberg and Wager, 2021).
 
     Args:
         data: The rows to average over. Pass the whole fitted table and select with `among` where you can: the answer
@@ -58,10 +63,16 @@ def effect(
         quantiles: Compare these quantiles of the outcome instead of its means.
         event: Measure the probability of this level of the outcome. For two labels, the default is the second.
         weights: Sampling weights, as for `fit`. The default is the column that `fit` was given.
+        counts: The counts of a frequency table, as for `fit`. The default is the column that `fit` was given.
+        selected_on_outcome: Whether the table, `among` or `by` picks rows by the outcome or a mediator. Where the
+            table does not show which, and you do not say, the interval covers both cases.
         level: The interval's coverage.
         method: `"robust"` corrects the model by the rows' residuals, and needs a fair sample of the population.
             `"model"` relies on the model alone. `"auto"` is robust where `data` is the fitted table.
         seed: Makes the answer repeatable.
+
+    Returns:
+        An `Effect`: the estimate, its interval, and the mean outcome in each scenario.
 
     Raises:
         UnidentifiedError: The graph does not identify the effect.
@@ -81,13 +92,12 @@ def effect(
     if quantiles is not None and (event is not None or scale == "odds_ratio"):
         raise ValueError("quantiles cannot be combined with event or scale='odds_ratio'.")
     with torch.no_grad(), seeded(seed, model.device):
-        population = Population.read(model, data, among, by, weights)
-        query = Query.read(model, data, outcome, [do, versus], population)
+        population = Population.read(model, data, among, by, weights, counts=counts)
+        query = Query.read(model, data, outcome, [do, versus], population, per_row or selected_on_outcome)
         name, axes, robust = measure.name, [], not per_row and query.is_robust(method)
         if per_row:
-            query = replace(query, abduct=True)
             mean, deviations, dof = row_outcomes(query, measure)
-            labels = to_pandas(data).index[population.chosen().cpu().numpy()]
+            labels = to_pandas(data).index[population.position[population.chosen()].sort().values.cpu().numpy()]
             query = replace(query, population=replace(population, labels=labels))
         elif quantiles is None:
             averages = query.means(measure, robust)
@@ -99,11 +109,9 @@ def effect(
             name = f"quantiles of {outcome}" if axes else f"{quantiles} quantile of {outcome}"
     report = Report(query, robust, dof, level)
     arms = report.effect(name, mean, deviations, [_ARMS, *axes], bounds=measure.bounds)
-    mean, deviations = linked(scale, mean, deviations)
     return report.effect(
-        f"{scale_title(scale, name)}, {comparison(do, versus)}",
-        mean[0] - mean[1],
-        deviations[:, 0] - deviations[:, 1],
+        f"{scale_title(scale, name)}, {comparison(query, do, versus)}",
+        *difference(*linked(scale, mean, deviations), 0, 1),
         axes,
         arms=arms,
         **reporting(scale, measure),

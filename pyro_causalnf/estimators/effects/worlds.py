@@ -1,6 +1,6 @@
 """What becomes of each row in several worlds that share their noise, with that noise integrated out."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -9,11 +9,14 @@ from torch.special import ndtri
 
 from pyro_causalnf.estimators.effects.route import Route, Scenario
 from pyro_causalnf.interventions import intervened_value
+from pyro_causalnf.mechanisms import Values
 from pyro_causalnf.mechanisms.scalar.distribution import MonotoneDistribution
 from pyro_causalnf.mechanisms.scalar.inflated import WithAtom
 from pyro_causalnf.mechanisms.scalar.levels import Levels
 from pyro_causalnf.noise import from_noise, sample_noise, to_noise
 from pyro_causalnf.observations import Observations
+from pyro_causalnf.scm import StructuralModel
+from pyro_causalnf.scm.evaluator import evaluate
 from pyro_causalnf.seeding import permutation, uniform
 
 __all__ = ["Causes", "Measure", "Reading", "Values", "Worlds", "each_scenario", "in_each"]
@@ -24,7 +27,6 @@ Measure = Callable[[Tensor], Tensor]
 Reading = Callable[["Worlds"], Tensor]
 """Reads a (quantities, rows) matrix off some worlds."""
 
-Values = Mapping[str, Tensor]
 
 Causes = Callable[["Worlds"], Iterable[Values]]
 """Computes the worlds to compare, each up to the outcome."""
@@ -34,9 +36,9 @@ class Worlds:
     """Some rows, each with `draws` values of the responding nodes' noise. Values have shape (draws, rows), or less.
 
     Args:
-        mechanisms: Those of the route's responding nodes.
+        model: The mechanisms.
         route: The nodes' roles.
-        data: Rows without gaps. `data.excluded` marks the cells that say nothing about their noise.
+        data: Complete rows. `data.excluded` marks the cells that say nothing about their noise.
         scenarios: Interventions on these rows.
         draws: How many values of the noise each row gets.
         abduct: Take the noise from its posterior given the row, rather than afresh.
@@ -44,14 +46,14 @@ class Worlds:
 
     def __init__(
         self,
-        mechanisms: Mapping[str, torch.nn.Module],
+        model: StructuralModel,
         route: Route,
         data: Observations,
         scenarios: Sequence[Scenario],
         draws: int,
         abduct: bool,
     ) -> None:
-        self.mechanisms, self.route, self.data, self.abduct = mechanisms, route, data, abduct
+        self.model, self.route, self.data, self.abduct = model, route, data, abduct
         self.shape = torch.Size([draws, len(data)])
         self.scenarios = [self._resolved(do) for do in scenarios]
         self._ranks = {node: self.stratified() for node in route.responding}
@@ -70,21 +72,20 @@ class Worlds:
 
     def causes(self, do: Scenario, kept: Values | None = None) -> dict[str, Tensor]:
         """Compute a world up to the outcome. Nodes in `kept` take the values given there."""
-        world = self.start(do)
-        for node in self.route.responding[:-1]:
-            world[node] = kept[node] if kept and node in kept else self.value(node, world)
-            if node in do:
-                world[node] = intervened_value(node, do[node], world[node])
-        return world
+
+        def source(node: str, world: Values, _: bool) -> Tensor:
+            return kept[node] if kept and node in kept else self.value(node, world)
+
+        return evaluate(self.model, self.route.responding[:-1], source, self.start(do), do)
 
     def value(self, node: str, causes: Values) -> Tensor:
         """Apply a responding node's mechanism to its noise."""
-        distribution = self.mechanisms[node](causes)
+        distribution = self.model.mechanism(node)(causes)
         return from_noise(distribution, self.noise(node, distribution)).double()
 
     def expected(self, causes: Values, measure: Measure) -> Tensor:
         """Return each row's expected measures of the outcome, as a (measures, rows) matrix."""
-        measures = self._measures(self.mechanisms[self.route.outcome](causes), measure)
+        measures = self._measures(self.model.mechanism(self.route.outcome)(causes), measure)
         return measures.expand(-1, -1, len(self.data)).mean(1)
 
     def noise(self, node: str, distribution: Distribution) -> Tensor:
@@ -102,20 +103,23 @@ class Worlds:
 
     def _measures(self, distribution: Distribution, measure: Measure) -> Tensor:
         """Return (measures, draws, rows). Levels and atoms are summed over exactly, which is smooth in the weights."""
-        if isinstance(distribution, Levels) and not self.abduct:
+        if distribution.has_enumerate_support and not self.abduct:
+            levels = distribution.enumerate_support(expand=False).flatten()
             probs = (
-                distribution.probs.reshape(-1, *distribution.probs.shape[-2:])
-                if distribution.probs.dim() > 1
-                else distribution.probs[None, None]
+                distribution.probs
+                if isinstance(distribution, Levels)
+                else distribution.log_prob(distribution.enumerate_support()).exp().movedim(0, -1)
             )
-            return (probs @ measure(distribution.levels).T).movedim(-1, 0)
+            return (probs.double()[(None,) * (3 - probs.dim())] @ measure(levels.double()).T).movedim(-1, 0)
         if isinstance(distribution, WithAtom) and not self.abduct:
             at_atom = measure(distribution.log_atom.new_full((1, 1), distribution.atom))
             return torch.lerp(self._measures(distribution.rest, measure), at_atom, distribution.log_atom.exp())
-        return measure(from_noise(distribution, self.noise(self.route.outcome, distribution)).double())
+        return measure(
+            torch.atleast_2d(from_noise(distribution, self.noise(self.route.outcome, distribution)).double())
+        )
 
     def _posterior_noise(self, node: str) -> Tensor:
-        distribution, value = self.mechanisms[node](self.data.values), self.data.values[node]
+        distribution, value = self.model.mechanism(node)(self.data.values), self.data.values[node]
         if isinstance(distribution, MonotoneDistribution):
             noise = distribution.noise_at(value, self._ranks[node])
         else:
@@ -128,7 +132,7 @@ class Worlds:
     def _resolved(self, do: Scenario) -> Scenario:
         """Turn functions and distributions into values, except where the natural value is yet to be computed."""
         resolved = {node: do[node] for node in self.route.treatments if node in do}
-        for node in (node for node in resolved if node not in self.mechanisms):
+        for node in (node for node in resolved if node not in self.route.responding):
             natural = self.data.values[node]
             natural = natural.expand(self.shape) if isinstance(do[node], Distribution) else natural
             resolved[node] = intervened_value(node, do[node], natural)

@@ -1,13 +1,12 @@
 """A mechanism that is fitted in one piece, and remembers how sure it is of its weights."""
 
-import copy
 from abc import abstractmethod
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from pyro.distributions import TorchDistribution
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.utils import parameters_to_vector
 
 from pyro_causalnf.mechanisms.base import BuiltInMechanism
@@ -17,11 +16,8 @@ from pyro_causalnf.mechanisms.scalar.block import ParameterBlock
 from pyro_causalnf.mechanisms.scalar.inputs import Inputs, Reader
 from pyro_causalnf.mechanisms.scalar.regressor import Regressor
 from pyro_causalnf.mechanisms.scalar.terms import Function
-from pyro_causalnf.seeding import normal
 
-__all__ = ["RegressionMechanism", "draw_mechanism"]
-
-ModuleT = TypeVar("ModuleT", bound=nn.Module)
+__all__ = ["RegressionMechanism"]
 
 
 class RegressionMechanism(BuiltInMechanism):
@@ -89,18 +85,3 @@ def _prepared(mechanism: RegressionMechanism) -> tuple[Reader, list[tuple[str, F
         else:
             functions.append((name, mechanism.view(component), component.function()))
     return mechanism.inputs.function(), functions, fixed
-
-
-def draw_mechanism(mechanism: ModuleT) -> ModuleT:
-    """Copy a learnt mechanism, or a model of them, with its weights drawn from their Laplace posterior.
-
-    The form and the hidden units' directions stay as they were chosen.
-    """
-    drawn = copy.deepcopy(mechanism)
-    for member in drawn.modules():
-        if isinstance(member, RegressionMechanism) and member.posterior_root is not None:
-            member.set_weights(
-                member.weights()
-                + member.posterior_root @ normal(member.posterior_root.shape[1:], member.posterior_root)
-            )
-    return drawn

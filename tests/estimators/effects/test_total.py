@@ -145,8 +145,11 @@ def test_sampling_weights_undo_a_selection_on_the_outcome(table, fit, near):
     sample = table.assign(w=1 / chance)[np.random.default_rng(5).random(len(table)) < chance]
     scm = fit(sample, weights="w")
     near(scm.effect(sample, *T), 1, 0.1)
-    with pytest.warns(cnf.CausalWarning, match="weights="):
+    assert fit(sample, weights=sample.w).effect(sample, *T).low == scm.effect(sample, *T).low
+    with pytest.raises(ValueError, match="weights="):
         scm.effect(sample.drop(columns="w"), *T)
+    with pytest.warns(cnf.CausalWarning, match="weights="):
+        scm.effect(sample[["z"]], *T)
 
 
 def test_a_frequency_table_is_as_good_as_its_rows(table, fit):

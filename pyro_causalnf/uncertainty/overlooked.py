@@ -1,15 +1,16 @@
 """Doubt about a mechanism's form, for answers that have no residuals to correct them."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import cast
 
 import torch
 from torch import Tensor
 
 from pyro_causalnf.learning.search.regression.evidence import cholesky
-from pyro_causalnf.mechanisms.scalar.block import ParameterBlock
+from pyro_causalnf.mechanisms import Mechanism, Values
 from pyro_causalnf.mechanisms.scalar.regression import RegressionMechanism
 from pyro_causalnf.mechanisms.scalar.terms import Monomials, Term
+from pyro_causalnf.uncertainty.laplace import Steps, steps_of, with_posterior
 
 __all__ = ["OVERLOOKED", "add_overlooked_terms"]
 
@@ -18,20 +19,23 @@ OVERLOOKED = 1.5
 _MAX_PRODUCTS = 200
 
 
-def add_overlooked_terms(
-    mechanism: RegressionMechanism, moved: Collection[str], rows: Mapping[str, Tensor]
-) -> dict[ParameterBlock, Tensor]:
-    """Give a location products and powers of the `moved` parents, at zero weight, and say how unsure they are.
+def add_overlooked_terms(mechanism: Mechanism, moved: Collection[str], rows: Values, widening: float) -> list[Steps]:
+    """Give each searched location products and powers of the `moved` parents, at zero weight but uncertain.
 
     Args:
-        mechanism: A private copy with a posterior. Its `posterior_root` does not cover the new terms.
+        mechanism: A private copy. Its `posterior_root` does not cover the new terms.
         moved: The parents that differ between the worlds compared.
         rows: Values of its parents like those it was fitted to.
+        widening: Multiplies the directions.
 
     Returns:
-        For each term of the location, a (directions, weights) matrix. Along each direction the old terms make up for
-        the new ones as well as they can, as they did in the fit.
+        Directions along which the old terms make up for the new ones as well as they can, as they did in the fit.
     """
+    members = [member for member in with_posterior(mechanism) if isinstance(member, RegressionMechanism)]
+    return [_extended(member, moved, rows, widening) for member in members]
+
+
+def _extended(mechanism: RegressionMechanism, moved: Collection[str], rows: Values, widening: float) -> Steps:
     old, inputs = cast(list[Term], list(mechanism.location.terms)), mechanism.inputs(rows)[0]
     if mechanism.location.is_constant or not (new := _candidates(mechanism, moved, inputs)):
         return {}
@@ -47,8 +51,7 @@ def add_overlooked_terms(
     sizes = torch.cat([torch.full_like(term.weight, OVERLOOKED / len(term.weight) ** 0.25) for term in new])
     steps = torch.linalg.solve_triangular(root, sizes.diag(), upper=False)
     mechanism.location.terms.extend(new)
-    parts = torch.cat([-steps @ absorbed, steps], 1).split([len(term.weight) for term in (*old, *new)], 1)
-    return dict(zip((*old, *new), parts, strict=True))
+    return steps_of([term.weight for term in (*old, *new)], widening * torch.cat([-steps @ absorbed, steps], 1))
 
 
 def _candidates(mechanism: RegressionMechanism, moved: Collection[str], inputs: Tensor) -> list[Monomials]:

@@ -1,0 +1,48 @@
+"""The uncertainty of a fitted model's mechanisms, whoever set their weights."""
+
+import copy
+from collections.abc import Iterable
+from typing import TypeVar
+
+import torch
+
+from pyro_causalnf.observations import Observations
+from pyro_causalnf.tables.model import TableModel
+from pyro_causalnf.uncertainty import Steps, is_current, sandwich_steps, stored_steps
+
+__all__ = ["private_copy", "weight_steps"]
+
+ModelT = TypeVar("ModelT", bound=TableModel)
+
+_SIMULATED_ROWS = 2000
+# Fewer rows say too little about a covariance.
+_LEAST_ROWS = 30
+
+
+def private_copy(model: ModelT, nodes: Iterable[str]) -> ModelT:
+    """Copy the nodes' mechanisms, so that their weights can be moved. One that reads Pyro's store is not copied."""
+    return model.with_mechanisms(copy.deepcopy({node: m for node in nodes if (m := model.mechanism(node)).is_pure}))
+
+
+def weight_steps(model: TableModel, node: str, data: Observations, is_fitted: bool) -> list[Steps]:
+    """Return the posterior of a node's weights.
+
+    Weights that the user supplies count as fitted to the model's table. Weights that were trained further, away from
+    their posterior, count as fitted to `data`.
+    """
+    mechanism = model.mechanism(node)
+    stored = stored_steps(mechanism)
+    if next(mechanism.parameters(), None) is None or (stored and is_current(mechanism)):
+        widening = model.setup.information.get(node, 1.0) ** -0.5
+        return [{weight: steps * widening for weight, steps in block.items()} for block in stored]
+    family = Observations({name: data.values[name] for name in (node, *mechanism.parents)}, data.weight, data.excluded)
+    rows = family[~torch.stack(list(family.values.values())).isnan().any(0)].rows(node, mechanism.parents)
+    if len(rows) >= _LEAST_ROWS and (stored or is_fitted):
+        return [sandwich_steps(mechanism, rows, rows.total)]
+    if stored:
+        raise ValueError(
+            f"The weights of {node!r} were trained further after the fit, so their uncertainty is no longer known. "
+            "Pass the rows that they were trained on, or fit again."
+        )
+    values = model.simulate(_SIMULATED_ROWS, outputs=(node, *mechanism.parents))
+    return [sandwich_steps(mechanism, Observations(values).rows(node, mechanism.parents), model.setup.rows)]
