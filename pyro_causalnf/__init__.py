@@ -6,7 +6,8 @@ from pyro_causalnf.estimators.backdoor import VariationalBackdoor, fit_backdoor
 from pyro_causalnf.flows import CAREFL, CausalFlow, ConditionalCausalFlow
 from pyro_causalnf.graph import CausalGraph, UnidentifiedError, read_graph
 from pyro_causalnf.handlers import abduct, counterfactual, do, exogenous
-from pyro_causalnf.mechanisms import Domain
+from pyro_causalnf.learning.svi import Flow, HandWritten
+from pyro_causalnf.mechanisms import Domain, Mechanism
 from pyro_causalnf.model import FlowSCM, fit, load
 from pyro_causalnf.scm import StructuralModel
 
@@ -17,7 +18,10 @@ __all__ = [
     "CausalWarning",
     "ConditionalCausalFlow",
     "Domain",
+    "Flow",
     "FlowSCM",
+    "HandWritten",
+    "Mechanism",
     "StructuralModel",
     "UnidentifiedError",
     "VariationalBackdoor",

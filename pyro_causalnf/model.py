@@ -6,13 +6,16 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from pyro.optim import PyroOptim
 
 from pyro_causalnf.diagnostics import checks, export
 from pyro_causalnf.estimators import backdoor, effects, fairness
 from pyro_causalnf.graph import GraphLike, as_graph
 from pyro_causalnf.interventions import named
 from pyro_causalnf.learning.checkpoint import Checkpoint
+from pyro_causalnf.learning.choice import Choice, learners_of
 from pyro_causalnf.learning.cluster import Cluster
+from pyro_causalnf.learning.svi.loop import Loss
 from pyro_causalnf.seeding import new_seed
 from pyro_causalnf.tables import Table, TableModel, queries, storage
 from pyro_causalnf.tables.columns import Kind
@@ -51,6 +54,9 @@ def fit(
     data: Table,
     graph: GraphLike,
     *,
+    mechanisms: Choice | Mapping[Any, Choice] = None,
+    optimizer: PyroOptim | None = None,
+    loss: Loss | None = None,
     kinds: Mapping[Any, Kind] | None = None,
     weights: Any = None,
     counts: Any = None,
@@ -69,6 +75,11 @@ def fit(
             integrated out. For data that outgrow memory: the path of a Parquet file or folder, or a function that
             returns an iterable of DataFrames.
         graph: A list of `(cause, effect)` pairs, a networkx DiGraph or a `CausalGraph`.
+        mechanisms: How to learn all nodes, or a dict for some of them: `Flow()`, or your own function or module from
+            a dict of the parents' values to a Pyro distribution (see `HandWritten`). Pyro's SVI trains these. Any other
+            node gets the form that an automatic search finds best.
+        optimizer: A Pyro optimizer for the nodes that SVI trains, unless their learner has its own.
+        loss: Likewise, a Pyro loss.
         kinds: Overrides what is inferred for some columns: `"continuous"`, `"integer"`, `"binary"`, `"ordinal"`,
             `"categorical"`, a list of ordered levels, or a `Domain` with bounds and atoms.
         weights: Sampling weights, as a column's name or one per row. Their scale does not matter.
@@ -94,7 +105,8 @@ def fit(
     # A device that is not there, or has no float64, should fail now and not after the search.
     torch.zeros(1, dtype=torch.float64, device=device)
     job = TableFit(
-        graph=as_graph(graph).relabel(str),
+        graph=(graph := as_graph(graph).relabel(str)),
+        learners=learners_of(list(map(str, graph.nodes)), mechanisms, optimizer, loss),
         kinds=named({} if kinds is None else kinds, "kinds"),
         weights=weights,
         counts=counts,

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import elu, elu_, leaky_relu, leaky_relu_
 
-__all__ = ["Conditioner"]
+__all__ = ["Conditioner", "check_hidden"]
 
 # Hidden values computed at a time: few enough to stay in the processor's cache. More cause page faults.
 _CHUNK = 2**18
@@ -19,28 +19,47 @@ class Conditioner(nn.Module):
     No unit is shared between nodes, so every edge can be expressed whatever the size of the graph.
 
     Args:
-        fan_ins: Each node's number of parents. Inputs are padded with zeros to the largest.
-        context_dim: The number of context features, which every node reads.
-        hidden: The widths of each node's hidden layers. Nodes with no inputs at all get constants instead.
-        outputs: The number of parameters per node. The first is a location.
+        weights: Each layer's, as `(nodes, outputs, inputs)`.
+        biases: Each layer's, as `(nodes, outputs, 1)`.
         activation: Applied after each hidden layer.
+        constants: The outputs `(outputs, nodes)` of nodes that have no inputs, and so no layers.
     """
 
     def __init__(
         self,
+        weights: Sequence[Tensor],
+        biases: Sequence[Tensor],
+        activation: Callable[[Tensor], Tensor],
+        constants: Tensor | None = None,
+    ) -> None:
+        super().__init__()
+        self.activation = activation
+        self.widths = [weight.shape[1] for weight in weights]
+        self.constants = None if constants is None else nn.Parameter(constants)
+        self.weights, self.biases = nn.ParameterList(weights), nn.ParameterList(biases)
+
+    @staticmethod
+    def initial(
         fan_ins: Sequence[int],
         context_dim: int,
         hidden: Sequence[int],
         outputs: int,
         activation: Callable[[Tensor], Tensor],
-    ) -> None:
-        super().__init__()
+    ) -> "Conditioner":
+        """Draw weights to start from.
+
+        Args:
+            fan_ins: Each node's number of parents. Inputs are padded with zeros to the largest.
+            context_dim: The number of context features, which every node reads.
+            hidden: The widths of each node's hidden layers.
+            outputs: The number of parameters per node. The first is a location.
+            activation: Applied after each hidden layer.
+        """
         count, inputs = len(fan_ins), max(fan_ins) + context_dim
-        self.activation = activation
-        self.widths = [inputs, *hidden, outputs] if inputs else []
-        self.constants = None if inputs else nn.Parameter(torch.zeros(outputs, count))
-        self.weights, self.biases = nn.ParameterList(), nn.ParameterList()
-        for layer, (fan_in, fan_out) in enumerate(pairwise(self.widths)):
+        if not inputs:
+            return Conditioner([], [], activation, torch.zeros(outputs, count))
+        weights, biases = [], []
+        for layer, (fan_in, fan_out) in enumerate(pairwise([inputs, *hidden, outputs])):
             fans = torch.tensor(fan_ins) + context_dim if layer == 0 else torch.full((count,), fan_in)
             bound = fans.rsqrt()[:, None, None].repeat(1, fan_out, 1)
             if layer == len(hidden):
@@ -49,8 +68,9 @@ class Conditioner(nn.Module):
             elif activation is leaky_relu:
                 # A rectifier halves its signal. Left so, a long chain's derivatives would underflow.
                 bound *= 2
-            self.weights.append(bound * torch.empty(count, fan_out, fan_in).uniform_(-1, 1))
-            self.biases.append(bound * torch.empty(count, fan_out, 1).uniform_(-1, 1))
+            weights.append(bound * torch.empty(count, fan_out, fan_in).uniform_(-1, 1))
+            biases.append(bound * torch.empty(count, fan_out, 1).uniform_(-1, 1))
+        return Conditioner(weights, biases, activation)
 
     def forward(self, parents: Tensor, context: Tensor | None, members: slice | None = None) -> Tensor:
         """Map parents `(nodes * parents, *batch)` and context `(*batch, features)` to `(outputs, nodes, *batch)`.
@@ -66,7 +86,7 @@ class Conditioner(nn.Module):
         if members is not None:
             layers = [(weight[members], bias[members]) for weight, bias in layers]
         count, rows = layers[0][0].shape[0], batch.numel()
-        step = max(256, _CHUNK // (count * max(self.widths[1:]))) if parents.is_cpu else max(rows, 1)
+        step = max(256, _CHUNK // (count * max(self.widths))) if parents.is_cpu else max(rows, 1)
         parts = [parents.reshape(count, parents.shape[0] // count, rows)]
         if context is not None:
             parts.append(context.expand(*batch, -1).reshape(rows, context.shape[-1]).T)
@@ -88,6 +108,11 @@ class Conditioner(nn.Module):
         for weight, bias in rest:
             units = torch.baddbmm(bias, weight, activation(units))
         return units
+
+
+def check_hidden(hidden: object) -> None:
+    if not isinstance(hidden, Sequence) or not all(isinstance(width, int) and width > 0 for width in hidden):
+        raise ValueError(f"hidden must list positive layer widths, such as (32, 32), not {hidden!r}.")
 
 
 def _in_place(activation: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:

@@ -8,7 +8,7 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from pyro_causalnf.flows.conditioner import Conditioner
+from pyro_causalnf.flows.conditioner import Conditioner, check_hidden
 from pyro_causalnf.flows.pickling import PicklableModule
 from pyro_causalnf.flows.transformers import AffineTransformer
 from pyro_causalnf.flows.triangular import Edits
@@ -55,8 +55,7 @@ class FlowNetwork(PicklableModule):
         depth: int = 1,
     ) -> None:
         super().__init__()
-        if not isinstance(hidden, Sequence) or not all(isinstance(width, int) and width > 0 for width in hidden):
-            raise ValueError(f"hidden must list positive layer widths, such as (32, 32), not {hidden!r}.")
+        check_hidden(hidden)
         self.transformer, self.depth = transformer, depth
         position = {node: column for column, node in enumerate(graph.nodes)}
         parents = [[position[parent] for parent in graph.parents(node)] for node in graph.nodes]
@@ -70,7 +69,9 @@ class FlowNetwork(PicklableModule):
         for columns in by_size.values():
             fan_ins = [len(parents[column]) for column in columns]
             padded = [parents[column] + [len(parents)] * (max(fan_ins) - len(parents[column])) for column in columns]
-            layers = [Conditioner(fan_ins, context_dim, hidden, transformer.size, activation) for _ in range(depth)]
+            layers = [
+                Conditioner.initial(fan_ins, context_dim, hidden, transformer.size, activation) for _ in range(depth)
+            ]
             start = 0
             for age, members in groupby(columns, generation.get):
                 stop = start + len(list(members))

@@ -84,7 +84,7 @@ def _rounds(model: StructuralModel, pattern: Pattern, nodes: Sequence[str]) -> i
     """EM's error falls each round by the share of information that is missing: go on until little is left."""
     families = ([node, *model.mechanism(node).parents] for node in nodes)
     masks = ([pattern.latent[name] for name in family if name in pattern.latent] for family in families)
-    share = max(reduce(Tensor.logical_or, family).double().mean().item() for family in masks)
+    share = max(reduce(Tensor.logical_or, family).double().mean().item() for family in masks if family)
     # The rows that lack a cell may be the most telling ones, so allow for more than their share.
     rate = min(math.sqrt(share), 0.99)
     return min(math.ceil(math.log(0.02) / math.log(rate)), _MAX_ROUNDS)

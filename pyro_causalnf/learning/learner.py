@@ -5,6 +5,7 @@ from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
+import networkx as nx
 import torch
 from torch import Tensor
 
@@ -12,7 +13,7 @@ from pyro_causalnf.mechanisms import Domain, Mechanism
 from pyro_causalnf.observations import Batches, Rows
 from pyro_causalnf.seeding import new_seed
 
-__all__ = ["Learner", "NodeTask", "Reduce", "by_learner"]
+__all__ = ["Learner", "NodeTask", "Reduce", "by_learner", "sharing_weights"]
 
 Reduce = Callable[[Tensor], Tensor]
 """Sums a tensor over the processes that each hold some of the rows."""
@@ -39,6 +40,11 @@ class NodeTask:
 
 class Learner(ABC):
     """Turns observations into mechanisms. Equal learners get all their nodes in one call, and may fit them together."""
+
+    @property
+    def can_be_saved(self) -> bool:
+        """Whether its `repr` says all about it and its mechanisms hold no code, so that a checkpoint can keep them."""
+        return False
 
     @abstractmethod
     def fit(
@@ -72,3 +78,14 @@ def by_learner(learners: Mapping[str, Learner]) -> list[tuple[Learner, list[str]
     for node, learner in learners.items():
         groups.setdefault(learner, []).append(node)
     return list(groups.items())
+
+
+def sharing_weights(mechanisms: Mapping[str, Mechanism]) -> list[list[str]]:
+    """Group nodes so that no weight belongs to two groups. Each group must be fitted as one."""
+    groups = nx.utils.UnionFind(mechanisms)
+    for node, mechanism in mechanisms.items():
+        groups.union(node, *map(id, mechanism.parameters()))
+    members: dict[object, list[str]] = {}
+    for node in mechanisms:
+        members.setdefault(groups[node], []).append(node)
+    return list(members.values())

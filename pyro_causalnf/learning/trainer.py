@@ -16,7 +16,7 @@ from pyro_causalnf.inference import Pattern, complete
 from pyro_causalnf.learning.checkpoint import Checkpoint
 from pyro_causalnf.learning.cluster import Cluster
 from pyro_causalnf.learning.em import expectation_maximisation, starting_rows
-from pyro_causalnf.learning.learner import Learner, NodeTask, by_learner
+from pyro_causalnf.learning.learner import Learner, NodeTask, by_learner, sharing_weights
 from pyro_causalnf.learning.search import Search
 from pyro_causalnf.learning.spool import Spool
 from pyro_causalnf.mechanisms import Domain, Mechanism
@@ -58,7 +58,10 @@ class Trainer:
         self._parents = {str(node): [str(parent) for parent in self.graph.parents(node)] for node in self.graph.nodes}
         seeds = np.random.SeedSequence(self.seed % 2**64).generate_state(len(self._parents))
         self._node_seeds = dict(zip(self._parents, seeds.tolist(), strict=True))
-        self.checkpoint.depend_on((self._parents, self.domains, self.seed))
+        self._learners = {node: self.learners.get(node, Search()) for node in self._parents}
+        # Code cannot be saved or compared, so its nodes are trained again when a fit resumes.
+        self._saved = {node: learner for node, learner in self._learners.items() if learner.can_be_saved}
+        self.checkpoint.depend_on((self._parents, self.domains, self.seed, self._saved))
 
     def fit(self, data: Observations) -> dict[str, Mechanism]:
         """Choose and fit each node's mechanism on rows that fit in memory."""
@@ -69,7 +72,10 @@ class Trainer:
                 sample = data[permutation(len(data))[:_MAX_EM_ROWS]]
             return self.refit(self.fit(sample), (data[part] for part in chunks(len(data), _MAX_EM_ROWS)))
         mechanisms = self._choose("Fitting", list(self._parents), data)
-        if tied := [node for node, parents in self._parents.items() if latent.keys() & {node, *parents}]:
+        # What was learnt stands in for the code, which the later steps depend on.
+        self.checkpoint.depend_on([mechanisms[node].history for node in mechanisms if node not in self._saved])
+        touched = {node for node, parents in self._parents.items() if latent.keys() & {node, *parents}}
+        if tied := [node for group in _trained_groups(mechanisms) if touched.intersection(group) for node in group]:
             # Complete rows may be unlike the rest, so the forms are chosen again once the gaps can be filled.
             mechanisms |= self._settle("Filling gaps", tied, mechanisms, data)
             with seeded(self.seed):
@@ -94,17 +100,18 @@ class Trainer:
                     self.checkpoint.depend_on(batch)
                     spool.append(complete(model, batch))
             self.checkpoint.depend_on(cluster.gather(self.checkpoint.digest()))
-            refitted = {}
-            for node in self._track("Fitting all rows", model.nodes):
-                mechanism = cluster.from_first(partial(self.checkpoint.get, ("all rows", node)))
-                if mechanism is None:
-                    mechanism = model.mechanism(node).to(self.device)
-                    batches_of_node = {node: partial(spool.rows, node, mechanism.parents)}
-                    mechanism.learner.refit(
-                        {node: mechanism}, batches_of_node, cluster.sum if cluster.size > 1 else None
-                    )
-                    cluster.from_first(partial(self.checkpoint.put, ("all rows", node), mechanism))
-                refitted[node] = mechanism.cpu()
+            refitted = dict(mechanisms)
+            for nodes in self._track("Fitting all rows", _trained_groups(mechanisms)):
+                if kept := cluster.from_first(partial(self.checkpoint.get, ("all rows", nodes[0]))):
+                    refitted[nodes[0]] = kept
+                    continue
+                own = {node: mechanisms[node].to(self.device) for node in nodes}
+                rows = {node: partial(spool.rows, node, own[node].parents) for node in nodes}
+                own[nodes[0]].learner.refit(own, rows, cluster.sum if cluster.size > 1 else None)
+                for mechanism in own.values():
+                    mechanism.cpu()
+                if cluster.rank == 0:
+                    self._keep("all rows", own)
         return refitted
 
     def _choose(self, stage: str, nodes: Sequence[str], data: Observations) -> dict[str, Mechanism]:
@@ -114,14 +121,14 @@ class Trainer:
             return NodeTask(node, self.domains[node], {parent: self.domains[parent] for parent in parents}, rows, seed)
 
         def fit_all() -> Generator[tuple[str, Mechanism], None, None]:
-            for learner, own in by_learner({node: self.learners.get(node, Search()) for node in pending}):
+            for learner, own in by_learner({node: self._learners[node] for node in pending}):
                 yield from learner.fit(list(map(task, own)), self.device, self.progress)
 
         done = {node: kept for node in nodes if (kept := self.checkpoint.get((stage, node))) is not None}
         pending = [node for node in nodes if node not in done]
         with closing(fit_all()) as fitted:
             for _, (node, mechanism) in zip(self._track(stage, pending), fitted, strict=True):
-                self.checkpoint.put((stage, node), mechanism)
+                self._keep(stage, {node: mechanism})
                 done[node] = mechanism
         return {node: done[node] for node in nodes}
 
@@ -133,9 +140,17 @@ class Trainer:
             return kept
         with seeded(self.seed):
             expectation_maximisation(StructuralModel(self.graph, mechanisms), data, nodes, partial(self._track, stage))
-        for node in nodes:
+        return self._keep(stage, {node: mechanisms[node] for node in nodes})
+
+    def _keep(self, stage: str, mechanisms: dict[str, Mechanism]) -> dict[str, Mechanism]:
+        for node in mechanisms.keys() & self._saved.keys():
             self.checkpoint.put((stage, node), mechanisms[node])
-        return {node: mechanisms[node] for node in nodes}
+        return mechanisms
 
     def _track(self, stage: str, steps: Iterable[T]) -> Iterable[T]:
         return tqdm(steps, desc=stage, leave=False) if self.progress else steps
+
+
+def _trained_groups(mechanisms: Mapping[str, Mechanism]) -> list[list[str]]:
+    """Group the nodes that share weights, leaving out those that the user states."""
+    return sharing_weights({node: mechanism for node, mechanism in mechanisms.items() if mechanism.learner is not None})

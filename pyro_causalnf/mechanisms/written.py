@@ -1,16 +1,19 @@
-"""A mechanism written by hand."""
+"""Mechanisms written by hand."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import NoReturn
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NoReturn
 
 from pyro.distributions import TorchDistribution
-from torch import Tensor
+from pyro.poutine.messenger import Messenger
+from torch import Tensor, nn
+from torch.distributions import constraints, transform_to
 
 from pyro_causalnf.errors import unknown
 from pyro_causalnf.mechanisms.base import Mechanism
 from pyro_causalnf.mechanisms.domain import Domain
+from pyro_causalnf.seeding import seeded
 
-__all__ = ["Equation", "WrittenMechanism"]
+__all__ = ["Equation", "OwnParams", "TrainedMechanism", "WrittenMechanism"]
 
 Equation = Callable[[Mapping[str, Tensor]], TorchDistribution]
 
@@ -51,3 +54,56 @@ class WrittenMechanism(Mechanism):
 
     def describe(self) -> str:
         return "hand-written"
+
+
+class OwnParams(nn.Module):
+    """What a function asks `pyro.param` for, as unconstrained weights. Indexing by name gives the constrained value."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.constraints: dict[str, constraints.Constraint] = {}
+        self.unconstrained = nn.ParameterList()
+
+    def add(self, name: str, unconstrained: nn.Parameter, constraint: constraints.Constraint) -> None:
+        self.constraints[name] = constraint
+        self.unconstrained.append(unconstrained)
+
+    def keys(self) -> Iterator[str]:
+        return iter(self.constraints)
+
+    __iter__ = keys
+
+    def __getitem__(self, name: str) -> Tensor:
+        if name not in self.constraints:
+            raise KeyError(unknown("parameter", name, self.constraints))
+        weight = self.unconstrained[list(self.constraints).index(name)]
+        return transform_to(self.constraints[name])(weight)
+
+
+class TrainedMechanism(WrittenMechanism):
+    """A hand-written mechanism that answers its own `pyro.param` statements, and so depends on no parameter store.
+
+    Attributes:
+        equation: The function, or the trained copy of the module.
+        params: The value of each `pyro.param`, by name.
+    """
+
+    def __init__(self, parents: Sequence[str], equation: Equation, domain: Domain, params: OwnParams) -> None:
+        super().__init__(parents, equation, domain)
+        self.params = params
+
+    def forward(self, values: Mapping[str, Tensor]) -> TorchDistribution:
+        if not self.params.constraints:
+            return super().forward(values)
+        # Pyro's handlers are shared by all threads. `seeded` makes them take turns.
+        with seeded(None), _Answering(self.params):
+            return super().forward(values)
+
+
+class _Answering(Messenger):
+    def __init__(self, params: OwnParams) -> None:
+        super().__init__()
+        self.params = params
+
+    def _pyro_param(self, msg: Any) -> None:
+        msg.update(value=self.params[msg["name"]], done=True, stop=True)

@@ -19,7 +19,10 @@ _TAGS: dict[type, str] = {}
 
 
 def saved_as(tag: str) -> Callable[[T], T]:
-    """Let a class, but not its subclasses, be saved. Its `saved_attributes`, if any, are set after it is built."""
+    """Let a class, but not its subclasses, be saved. Its `saved_attributes`, if any, are set after it is built.
+
+    Its `unsaved_arguments`, if any, come back as their defaults.
+    """
 
     def register(cls: T) -> T:
         _CLASSES[tag], _TAGS[cls] = cls, tag
@@ -43,7 +46,9 @@ def to_record(root: object) -> tuple[dict[str, Any], dict[str, Tensor]]:
             return item
         if (cls := type(item)) not in _TAGS:
             raise TypeError(f"A {cls.__name__} cannot be saved, because a model's file holds no code.")
-        arguments = {name: describe(getattr(item, name)) for name in inspect.signature(cls).parameters}
+        unsaved = getattr(cls, "unsaved_arguments", ())
+        names = [name for name in inspect.signature(cls).parameters if name not in unsaved]
+        arguments = {name: describe(getattr(item, name)) for name in names}
         names = [name for name in getattr(cls, "saved_attributes", ()) if name not in arguments]
         attributes = {name: describe(getattr(item, name)) for name in names}
         return {"class": _TAGS[cls], "arguments": arguments, **attributes}

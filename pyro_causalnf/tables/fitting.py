@@ -13,6 +13,7 @@ from pyro_causalnf.graph import CausalGraph
 from pyro_causalnf.inference import complete
 from pyro_causalnf.learning.checkpoint import Checkpoint
 from pyro_causalnf.learning.cluster import Cluster
+from pyro_causalnf.learning.learner import Learner
 from pyro_causalnf.learning.trainer import Trainer
 from pyro_causalnf.mechanisms import Mechanism
 from pyro_causalnf.observations import Observations
@@ -39,6 +40,7 @@ class TableFit:
     """The arguments of one call of `fit`, where they are described, and the steps that use them."""
 
     graph: CausalGraph
+    learners: Mapping[str, Learner]
     kinds: Mapping[Hashable, Kind]
     weights: Any
     counts: Any
@@ -158,7 +160,7 @@ class TableFit:
 
     def _trainer(self, schema: Schema) -> Trainer:
         domains = {node: column.domain for node, column in schema.columns.items()}
-        return Trainer(self.graph, domains, self.seed, self.progress, self.checkpoint, self.device)
+        return Trainer(self.graph, domains, self.seed, self.progress, self.checkpoint, self.device, self.learners)
 
     def _keep_posteriors(self, mechanisms: Mapping[str, Mechanism], sample: Observations, multiple: float) -> None:
         """Give every learnt mechanism a posterior. The fit read `multiple` times as many rows as `sample` has."""

@@ -22,6 +22,10 @@ __all__ = ["Search"]
 class Search(Learner):
     """Chooses each node's form from the data, and fits its weights by Gauss-Newton."""
 
+    @property
+    def can_be_saved(self) -> bool:
+        return True
+
     def fit(
         self, tasks: Sequence[NodeTask], device: torch.device, progress: bool = False
     ) -> Generator[tuple[str, Mechanism], None, None]:

@@ -1,0 +1,238 @@
+"""The learner of mechanisms that the user writes."""
+
+import copy
+import math
+from collections.abc import Generator, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field, replace
+from functools import partial
+from itertools import islice
+from typing import Self
+
+import torch
+from pyro.optim import PyroOptim
+from torch import Tensor
+
+from pyro_causalnf.errors import listing
+from pyro_causalnf.learning.learner import Learner, NodeTask, Reduce, sharing_weights
+from pyro_causalnf.learning.svi.adoption import Adoption
+from pyro_causalnf.learning.svi.likelihood import Likelihood, converge
+from pyro_causalnf.learning.svi.loop import (
+    HELD_OUT_SHARE,
+    Loss,
+    check_settings,
+    minibatches,
+    private_store,
+    split_rows,
+    train,
+)
+from pyro_causalnf.learning.svi.quasi_newton import FEW_WEIGHTS
+from pyro_causalnf.mechanisms import Equation, Mechanism
+from pyro_causalnf.observations import Batches, Rows
+from pyro_causalnf.seeding import seeded
+
+__all__ = ["HandWritten"]
+
+# A gain in log-likelihood that moves no estimate by more than a few thousandths of its standard error.
+_CONVERGED_NATS = 1e-6
+# An optimizer with a learning rate creeps, so its gains count only down to a tenth of a standard error.
+_CREEPING_NATS = 0.005
+_MOST_STEPS = 2000
+_MOST_MINIBATCHES = 20_000
+_BATCH_ROWS = 4096
+_SHRINKAGES = (*(10.0**-power for power in range(1, 13)), 0.0)
+
+
+@dataclass(frozen=True, eq=False)
+class HandWritten(Learner):
+    """Trains a mechanism that you wrote, with Pyro's SVI on the node's sample site.
+
+    `fit` wraps functions and modules in it. Use it yourself to give one node its own optimizer or loss.
+    A copy is trained, and your object stays as it was. With the default optimizer, up to 48 weights reach the maximum
+    of the likelihood in any units, or the fit raises. More weights stop early if held-out rows show overfitting.
+
+    Args:
+        equation: A function or a module from a dict of the parents' values to a Pyro distribution. Its `pyro.param`s
+            and its parameters are trained. With none, the mechanism is taken as stated.
+        optimizer: A Pyro optimizer, which steps on minibatches. The default is a quasi-Newton method on all rows.
+        loss: A Pyro loss. The default, `Trace_ELBO`, is here the negative log-likelihood per row.
+
+    >>> import pandas as pd, pyro, pyro.distributions as dist, pyro_causalnf as cnf, torch
+    >>> def price(parents):
+    ...     return dist.Normal(pyro.param("slope", torch.tensor(1.0)) * parents["area"], 1.0)
+    >>> area = pd.Series(range(40, 80)) + 0.5
+    >>> df = pd.DataFrame({"area": area, "price": 1000 * area})
+    >>> scm = cnf.fit(df, [("area", "price")], mechanisms={"price": cnf.HandWritten(price)}, progress=False)
+    >>> round(float(scm.mechanism("price").params["slope"]))
+    1000
+    """
+
+    equation: Equation
+    _: KW_ONLY
+    optimizer: PyroOptim | None = None
+    loss: Loss | None = None
+    _by_node: Mapping[str, "HandWritten"] = field(default_factory=dict, init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        check_settings(self.optimizer, self.loss)
+
+    @classmethod
+    def together(cls, learners: Mapping[str, Self]) -> Self:
+        """Make one learner of several, so that the weights which their nodes share are trained as one."""
+        team = copy.copy(next(iter(learners.values())))
+        object.__setattr__(team, "_by_node", learners)
+        return team
+
+    def fit(
+        self, tasks: Sequence[NodeTask], device: torch.device, progress: bool = False
+    ) -> Generator[tuple[str, Mechanism], None, None]:
+        adoption, mechanisms, rows = Adoption(), {}, {}
+        seeds = {task.name: task.seed for task in tasks}
+        for task in tasks:
+            with seeded(task.seed), torch.inference_mode(False):
+                rows[task.name] = (own := task.rows())[own.counts > 0]
+                mechanisms[task.name] = adoption.adopt(self._of([task.name]).equation, task, rows[task.name])
+        for nodes in sharing_weights(mechanisms):
+            likelihood = Likelihood({node: mechanisms[node] for node in nodes}, {n: [rows[n]].copy for n in nodes})
+            has_weights = any(weight.requires_grad for weight in mechanisms[nodes[0]].parameters())
+            if has_weights:
+                with seeded(seeds[min(nodes)], rows[nodes[0]].value.device):
+                    self._of(nodes)._train(likelihood, f"Training {listing(nodes)}" if progress else None)
+            for node in nodes:
+                mechanism = mechanisms[node].requires_grad_(False)
+                _check_density(node, mechanism, rows[node])
+                mechanism.learner = self if has_weights else None
+                mechanism.history = (("trained" if has_weights else "stated", rows[node].mean_log_density(mechanism)),)
+                yield node, mechanism
+
+    def refit(
+        self, mechanisms: Mapping[str, Mechanism], batches: Mapping[str, Batches], reduce: Reduce | None = None
+    ) -> None:
+        for nodes in sharing_weights(mechanisms):
+            likelihood = Likelihood({n: mechanisms[n] for n in nodes}, {n: batches[n] for n in nodes}, reduce)
+            with seeded(0, next(mechanisms[nodes[0]].parameters()).device):
+                self._of(nodes)._maximise(likelihood, patience=2)
+
+    def _of(self, nodes: Sequence[str]) -> "HandWritten":
+        first, *others = (self._by_node.get(node, self) for node in nodes)
+        if any(other.optimizer is not first.optimizer or other.loss is not first.loss for other in others):
+            raise ValueError(f"{listing(nodes)} share weights, so give them the same optimizer and the same loss.")
+        return first
+
+    def _train(self, likelihood: Likelihood, progress: str | None) -> None:
+        if self.optimizer is not None:
+            self._descend(likelihood, self.optimizer, progress)
+            return
+        weights = _weights(likelihood)
+        optimizer = likelihood.optimizer(weights, _CONVERGED_NATS, self.loss)
+        start = optimizer.point
+
+        def loss_at(point: Tensor) -> float:
+            with private_store(weights.values()):
+                return optimizer.loss_at(point)
+
+        # In large units a start may overflow, or saturate a sigmoid and pass for the optimum. A smaller one does not.
+        fallback_loss, shrinkage = min((loss_at(start * factor), -factor) for factor in _SHRINKAGES)
+        if math.isfinite(loss_at(start)):
+            self._maximise(likelihood, progress=progress, may_fail=True)
+        if math.isfinite(fallback_loss) and not loss_at(optimizer.point) <= fallback_loss:
+            optimizer.point = start * -shrinkage
+            self._maximise(likelihood, progress=progress)
+        elif _count(weights) <= FEW_WEIGHTS and math.isfinite(fallback_loss):
+            self._maximise(likelihood)
+
+    def _maximise(
+        self, likelihood: Likelihood, patience: int = 10, progress: str | None = None, may_fail: bool = False
+    ) -> None:
+        """Go to the maximum of the likelihood, unless there are many weights and they overfit on the way."""
+        weights = _weights(likelihood)
+        if has_many := _count(weights) > FEW_WEIGHTS:
+            kept, held = (likelihood.selected(partial(_part, side)) for side in (0, 1))
+            optimizer = kept.optimizer(weights, _CREEPING_NATS, self.loss)
+            steps, loss = optimizer.steps(_MOST_STEPS), optimizer.loss_and_grads
+            train(
+                kept,
+                weights,
+                steps,
+                held.mean,
+                optimizer,
+                loss=loss,
+                check_every=5,
+                patience=patience,
+                progress=progress,
+            )
+            if not optimizer.has_converged:
+                return
+        optimizer = likelihood.optimizer(weights, _CONVERGED_NATS, self.loss)
+        converge(optimizer, weights, _MOST_STEPS // 4)
+        if not (has_many or may_fail) and (optimizer.is_blocked or not optimizer.has_converged):
+            cause = (
+                "it ran into weights that the distribution refuses. Constrain them, as with constraints.positive"
+                if optimizer.is_blocked
+                else "the likelihood kept rising. Start nearer, rescale the columns, or pass optimizer="
+            )
+            raise ValueError(f"The fit of {listing(likelihood.mechanisms)} did not converge: {cause}.")
+
+    def _descend(self, likelihood: Likelihood, optimizer: PyroOptim, progress: str | None) -> None:
+        """Step the user's optimizer on minibatches."""
+        weights, kept, held = _weights(likelihood), likelihood, likelihood
+        if _count(weights) > FEW_WEIGHTS:
+            kept, held = (likelihood.selected(partial(_part, side)) for side in (0, 1))
+        rows = {node: next(iter(batches())) for node, batches in kept.batches.items()}
+        total = sum(own.total for own in rows.values())
+
+        def batch(*positions: Tensor) -> tuple[dict[str, Rows], dict[str, float]]:
+            drawn = {node: own[at] for (node, own), at in zip(rows.items(), positions, strict=True)}
+            return drawn, {node: len(rows[node]) / len(drawn[node]) / total for node in rows}
+
+        positions = (minibatches(len(own), _BATCH_ROWS, own.value.device) for own in rows.values())
+        training = train(
+            kept,
+            weights,
+            islice(map(batch, *positions), _MOST_MINIBATCHES),
+            held.mean,
+            optimizer,
+            loss=self.loss,
+            patience=8,
+            tolerance=_CREEPING_NATS / total,
+            averaging=0.9,
+            progress=progress,
+        )
+        if not training.stopped_early:
+            raise ValueError(
+                f"The fit of {listing(rows)} did not converge in {_MOST_MINIBATCHES:,} steps of your optimizer. Raise "
+                "its learning rate, or leave out optimizer= for one that needs none."
+            )
+
+
+def _weights(likelihood: Likelihood) -> dict[str, Tensor]:
+    """Name each weight once, as the user did, for optimizers whose settings depend on the name."""
+    names: dict[Tensor, str] = {}
+    for node, mechanism in likelihood.mechanisms.items():
+        if (params := getattr(mechanism, "params", None)) is not None and hasattr(params, "unconstrained"):
+            names |= zip(params.unconstrained, params, strict=True)
+        for name, weight in mechanism.named_parameters():
+            names.setdefault(weight, f"{node}.{name.removeprefix('equation.')}")
+    return {name: weight for weight, name in names.items()}
+
+
+def _count(weights: Mapping[str, Tensor]) -> int:
+    return sum(weight.numel() for weight in weights.values())
+
+
+def _part(side: int, rows: Rows) -> Rows:
+    """Return the rows to train on (0) or to hold out (1), the same on every call."""
+    with seeded(0):
+        if rows.total > len(rows) + 0.5:
+            # The rows of a frequency table are cells, so it is their counts that are split.
+            held = torch.binomial(rows.counts.floor().cpu(), torch.tensor([HELD_OUT_SHARE]).double()).to(rows.value)
+            return replace(rows, weight=(weight := held if side else rows.counts - held))[weight > 0]
+        return rows[split_rows(len(rows))[side].to(rows.value.device)]
+
+
+def _check_density(node: str, mechanism: Mechanism, rows: Rows) -> None:
+    log_density = mechanism(rows.parents).log_prob(rows.value)
+    if (bad := ~log_density.isfinite()).any():
+        raise ValueError(
+            f"The mechanism of {node!r} gives the value {rows.value[bad].flatten()[0].item():g} a log-density of "
+            f"{log_density[bad][0].item()}. Use a distribution that can give every value, or start its weights nearer."
+        )
