@@ -12,9 +12,9 @@ from pyro_causalnf.observations.sampling import spread_rows
 
 __all__ = ["Batches", "Rows", "bulk_range", "centre_and_spread"]
 
-_EXTREME_ROWS = 12
-_ROWS_PER_BLOCK = 25_000
-_ROWS_PER_BLOCK_ON_GPU = 500_000
+_EXTREME_ROWS = 12  # too few to show a trend beyond the others
+_ROWS_PER_BLOCK = 25_000  # few enough to stay in the processor's cache
+_ROWS_PER_BLOCK_ON_GPU = 500_000  # enough to outweigh the launch of each kernel
 
 
 @dataclass(frozen=True)

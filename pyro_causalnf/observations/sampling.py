@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-__all__ = ["draw_rows", "reach", "spread_rows"]
+__all__ = ["draw_rows", "leverage", "spread_rows"]
 
 
 def spread_rows(num_rows: int, count: int) -> Tensor:
@@ -13,8 +13,8 @@ def spread_rows(num_rows: int, count: int) -> Tensor:
     return (torch.arange(count, dtype=torch.float64).mul((5**0.5 - 1) / 2).frac() * num_rows).long()
 
 
-def reach(inputs: Tensor) -> Tensor:
-    """Weigh rows by how far out they lie. Outlying rows alone pin a function down there, so none may be left out."""
+def leverage(inputs: Tensor) -> Tensor:
+    """Return a rough leverage per row. Outlying rows alone pin a function down there, so a sample must keep them."""
     if not len(inputs):
         return inputs.new_ones(inputs.shape[1])
     size = inputs.square().amax(0).clamp_(min=1).square_()
@@ -22,9 +22,9 @@ def reach(inputs: Tensor) -> Tensor:
 
 
 def draw_rows(importance: Tensor, count: float, generator: torch.Generator) -> tuple[Tensor, Tensor]:
-    """Pick about `count` rows with chances that follow their importance. Returns them and one over their chances."""
+    """Draw about `count` rows by Poisson sampling in proportion to `importance`. Returns them and their weights."""
     chance = importance
-    for _ in range(4):
+    for _ in range(4):  # Capping at one lowers the total, so rescale a few times.
         chance = (chance * (count / chance.sum())).clamp_(max=1)
     rows = (torch.rand(len(chance), generator=generator) < chance).nonzero()[:, 0]
     return rows, 1 / chance[rows]

@@ -1,4 +1,4 @@
-"""A mechanism in the making: the moves that every kind of node shares."""
+"""The state of the stepwise search for one mechanism, and the steps that every kind of node shares."""
 
 import copy
 import math
@@ -8,34 +8,37 @@ from typing import Generic, Self, TypeVar
 import torch
 from torch import Tensor, nn
 
-from pyro_causalnf.learning.search.derivatives import working_response
+from pyro_causalnf.learning.search.curvature import scoring_step
 from pyro_causalnf.learning.search.design import Design
 from pyro_causalnf.learning.search.newton import maximise
 from pyro_causalnf.learning.search.pruning import prune
-from pyro_causalnf.learning.search.regression import Fit, FunctionSearch, Problem, charged_dof
+from pyro_causalnf.learning.search.regression import Fit, FunctionSearch, Problem, corrected_dof
 from pyro_causalnf.mechanisms.scalar.regression import RegressionMechanism
 from pyro_causalnf.mechanisms.scalar.regressor import Regressor
 from pyro_causalnf.observations import Rows
 
-__all__ = ["Candidate"]
+__all__ = ["MAX_STEPS", "Candidate"]
 
 MechanismT = TypeVar("MechanismT", bound=RegressionMechanism)
 
-# Nats charged per effective weight: more than Akaike's one, because the weights were also searched for.
-_PRICE = 1.5
-_TOLERANCE = 0.2
+_PENALTY = 1.5  # nats per degree of freedom: more than AIC's 1, because the features were also searched for
+_TOLERANCE = 0.2  # nats; sampling error alone is worth 0.5 per weight
+MAX_STEPS = 25
+# The nats by which a more flexible noise must win. Noise can narrow without end around the rows that a flexible
+# location runs through, so the margin grows with the location's dof squared over the rows.
+_NOISE_MARGIN, _OVERFIT_MARGIN = 2, 6
 
 
 @dataclass(frozen=True)
 class Candidate(Generic[MechanismT]):
-    """A mechanism fitted to rows. Moves return new candidates, which are compared by `score`.
+    """A mechanism fitted to rows. Steps return new candidates, which are compared by `score`.
 
     Attributes:
         inputs: The parents' standardised matrix.
         search: Finds the location.
         noise_search: Finds the other regressors.
-        location_dof: The location's effective number of weights, hidden ones included.
-        score: The log-density, less a price for each effective weight.
+        location_dof: The location's effective degrees of freedom, those of hidden units' directions included.
+        score: An information criterion: the log-likelihood, less a penalty per degree of freedom.
     """
 
     mechanism: MechanismT
@@ -51,7 +54,7 @@ class Candidate(Generic[MechanismT]):
         inputs = mechanism.inputs(rows.parents)[0].expand(-1, len(rows))
         return cls(mechanism, rows, inputs, FunctionSearch(generator), FunctionSearch(generator, sparse=True))
 
-    def changed(self, step: str, max_steps: int = 25, **modules: nn.Module | None) -> Self:
+    def changed(self, step: str, max_steps: int = MAX_STEPS, **modules: nn.Module | None) -> Self:
         """Copy the mechanism with some of its modules replaced, and maximise over all its weights."""
         # The inputs never change and the replaced modules are not wanted, so neither is copied.
         kept = {id(module): module for name, module in self.mechanism.named_children() if name in {"inputs", *modules}}
@@ -60,13 +63,13 @@ class Candidate(Generic[MechanismT]):
             setattr(mechanism, name, module)
         optimum = maximise(mechanism, self.rows, max_steps, _TOLERANCE, sampler=self.search.generator)
         in_location = set(mechanism.location.terms)
-        dof = self.location_dof + sum(f for part, f in optimum.dof.items() if part not in in_location)
+        dof = self.location_dof + sum(own for block, own in optimum.dof.items() if block not in in_location)
         mechanism.history += ((step, optimum.log_density / self.rows.total),)
         return replace(
-            self, mechanism=mechanism, score=optimum.log_density - _PRICE * charged_dof(dof, self.rows.total)
+            self, mechanism=mechanism, score=optimum.log_density - _PENALTY * corrected_dof(dof, self.rows.total)
         )
 
-    def located(self, fit: Fit, max_steps: int = 25, **modules: nn.Module | None) -> Self:
+    def with_location(self, fit: Fit, max_steps: int = MAX_STEPS, **modules: nn.Module | None) -> Self:
         """Take the fit as the location."""
         candidate = replace(self, location_dof=fit.dof)
         return candidate.changed("location", max_steps, location=fit.regressor(), **modules)
@@ -75,14 +78,14 @@ class Candidate(Generic[MechanismT]):
         return self.mechanism.location(self.inputs, self.rows.value.shape).detach()
 
     def location_problem(self, known_variance: bool = True) -> Problem:
-        """Return the least-squares problem that matches the log-density around the present location."""
-        step, curvature = working_response(Design(self.mechanism, self.rows))
+        """Return the working regression of iteratively reweighted least squares, at the present location."""
+        step, curvature = scoring_step(Design(self.mechanism, self.rows))
         weight = curvature * self.rows.counts
         return Problem(self.inputs, self.location() + step, weight, self.rows.total, known_variance)
 
-    def relocated(self, known_variance: bool = True) -> Self:
-        """Search for the location afresh."""
-        return self.located(self.search.fit(self.location_problem(known_variance)))
+    def with_new_location(self, known_variance: bool = True) -> Self:
+        """Search for the location's form again, under the present noise."""
+        return self.with_location(self.search.fit(self.location_problem(known_variance)))
 
     def finished(self) -> MechanismT:
         """Return the mechanism, pruned, with a posterior from all the rows."""
@@ -93,14 +96,10 @@ class Candidate(Generic[MechanismT]):
                 prune(self.mechanism, regressor, inputs, self.search.generator)
         return self.mechanism
 
-    def or_better(self, rival: Self, margin: float = 0.0) -> Self:
-        """Keep this candidate unless the rival beats it by `margin` nats."""
+    def unless_beaten(self, rival: Self, margin: float = 0.0) -> Self:
+        """Return the rival if it scores `margin` nats more, and otherwise this candidate."""
         return rival if rival.score > self.score + margin else self
 
-    def or_richer(self, rival: Self) -> Self:
-        """Keep this candidate unless a rival with richer noise clearly beats it.
-
-        Noise that narrows around the rows which a flexible location runs through gains density without end, so the
-        margin grows with the location's flexibility.
-        """
-        return self.or_better(rival, 2 + 6 * self.location_dof**2 / self.rows.total)
+    def unless_clearly_beaten(self, rival: Self) -> Self:
+        """The same, with the margin that a rival with more flexible noise needs."""
+        return self.unless_beaten(rival, _NOISE_MARGIN + _OVERFIT_MARGIN * self.location_dof**2 / self.rows.total)

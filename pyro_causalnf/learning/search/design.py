@@ -17,25 +17,25 @@ class Design:
 
     Attributes:
         inputs: The parents' standardised matrix.
-        parts: The components that are not regressors.
+        blocks: The components that are not regressors: splines and cutpoints.
         regressors: For each regressor, its terms with their (weights, rows) features.
     """
 
     def __init__(self, mechanism: RegressionMechanism, rows: Rows) -> None:
         self.mechanism, self.rows = mechanism, rows
         self.inputs = mechanism.inputs(rows.parents)[0].expand(-1, len(rows))
-        self.parts: dict[str, ParameterBlock] = {}
+        self.blocks: dict[str, ParameterBlock] = {}
         self.regressors: dict[str, list[tuple[Term, Tensor]]] = {}
         for name, component in mechanism.components().items():
             if isinstance(component, ParameterBlock):
-                self.parts[name] = component
+                self.blocks[name] = component
             else:
                 seen = self.inputs[:0] if component.is_constant else mechanism.view(component)(self.inputs)
                 self.regressors[name] = [(term, term.features(seen)) for term in cast(list[Term], component.terms)]
 
     def outputs(self) -> dict[str, Any]:
         """Return what the mechanism builds its distribution from."""
-        functions = {name: part.function() for name, part in self.parts.items()}
+        functions = {name: block.function() for name, block in self.blocks.items()}
         return functions | {name: self._predict(name) for name in self.regressors}
 
     def log_prob(self, outputs: dict[str, Any]) -> Tensor:

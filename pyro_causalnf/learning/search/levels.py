@@ -17,20 +17,22 @@ __all__ = ["BINARY", "fit_cumulative", "fit_levels", "step_rows"]
 
 BINARY = Domain("ordinal", levels=(0.0, 1.0))
 
-_MAX_LEVELS_FOR_STEPWISE_ORDINAL = 12
-# Fewer rows than this outside the commonest level cannot show a curve.
-_MIN_EVENTS_FOR_CURVES = 25
+_MAX_LEVELS_FOR_STEPWISE_ORDINAL = 12  # each level takes a search of its own
+_STEPWISE_MARGIN = 3  # nats by which a logit per level must beat proportional odds
+_MIN_EVENTS_FOR_CURVES = 25  # fewer rows outside the commonest level cannot show a curve
+_CUTPOINT_PRECISION = 0.02  # vague, for the log of the distance between two cutpoints
+_LARGE_GAIN = 10  # nats; the working regression holds only nearby, so the search is repeated after such a step
 
 
 def fit_levels(domain: Domain, parents: Mapping[str, Domain], rows: Rows, generator: torch.Generator) -> Mechanism:
-    """Fit one shift for all levels where that is enough, and otherwise a function per level."""
+    """Fit a proportional-odds model where that is enough, and otherwise continuation-ratio logits."""
     count = len(domain.levels)
     if count == 1 or (domain.kind == "categorical" and parents and count > 2):
         return _fit_stepwise(domain, parents, rows, generator)[0]
     candidate = fit_cumulative(domain, parents, rows, generator)
     if parents and 2 < count <= _MAX_LEVELS_FOR_STEPWISE_ORDINAL:
         stepwise, score = _fit_stepwise(domain, parents, rows, generator)
-        if score > candidate.score + 3:
+        if score > candidate.score + _STEPWISE_MARGIN:
             return stepwise
     return candidate.finished()
 
@@ -39,23 +41,22 @@ def fit_cumulative(
     domain: Domain, parents: Mapping[str, Domain], rows: Rows, generator: torch.Generator
 ) -> Candidate[Cumulative]:
     rows = rows.tallied()
-    tally = _tally(domain, rows)
+    frequencies = _frequencies(domain, rows)
     # Half a row at each level keeps a level that these rows lack possible.
-    cuts = ((tally + 0.5).cumsum(0)[:-1] / (tally + 0.5).sum()).logit()
-    log_gaps = cuts.diff().log()
-    cutpoints = Cutpoints(log_gaps, torch.full_like(log_gaps, 0.02))
+    cuts = ((frequencies + 0.5).cumsum(0)[:-1] / (frequencies + 0.5).sum()).logit()
+    log_widths = cuts.diff().log()
+    cutpoints = Cutpoints(log_widths, torch.full_like(log_widths, _CUTPOINT_PRECISION))
     mechanism = Cumulative(rows.inputs(parents), domain, Regressor.constant(-cuts[0]), cutpoints)
     candidate = Candidate.of(mechanism, rows, generator).changed("frequencies")
     if not parents:
         return candidate
     for _ in range(2):
-        candidate = candidate.located(fit_line(candidate.location_problem()))
-    if tally.sum() - tally.max() < _MIN_EVENTS_FOR_CURVES:
+        candidate = candidate.with_location(fit_line(candidate.location_problem()))
+    if frequencies.sum() - frequencies.max() < _MIN_EVENTS_FOR_CURVES:
         return candidate
-    # The quadratic is only good nearby, so the search is repeated while it moves far.
     for _ in range(3):
-        previous, candidate = candidate, candidate.or_better(candidate.relocated(), margin=1)
-        if candidate.score < previous.score + 10:
+        previous, candidate = candidate, candidate.unless_beaten(candidate.with_new_location(), margin=1)
+        if candidate.score < previous.score + _LARGE_GAIN:
             break
     return candidate
 
@@ -69,12 +70,12 @@ def step_rows(domain: Domain, ranks: Tensor, rows: Rows, step: int) -> Rows:
 def _fit_stepwise(
     domain: Domain, parents: Mapping[str, Domain], rows: Rows, generator: torch.Generator
 ) -> tuple[Stepwise, float]:
-    tally = _tally(domain, rows)
+    frequencies = _frequencies(domain, rows)
     # Unordered levels go by frequency, which no renaming changes.
-    order = tally.argsort(descending=True, stable=True)
+    order = frequencies.argsort(descending=True, stable=True)
     ranks = order.argsort() if domain.kind == "categorical" else order.sort().values
     steps, score = [], 0.0
-    for step in range(len(tally) - 1):
+    for step in range(len(frequencies) - 1):
         reached = step_rows(domain, ranks, rows, step)
         if not len(reached):
             reached = Rows({}, rows.value.new_tensor(BINARY.levels))
@@ -86,5 +87,5 @@ def _fit_stepwise(
     return stepwise, score
 
 
-def _tally(domain: Domain, rows: Rows) -> Tensor:
+def _frequencies(domain: Domain, rows: Rows) -> Tensor:
     return domain.codes(rows.value).bincount(rows.counts, minlength=len(domain.levels))

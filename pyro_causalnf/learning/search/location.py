@@ -18,20 +18,23 @@ from pyro_causalnf.observations.rows import centre_and_spread
 
 __all__ = ["first_candidate", "links", "optimism"]
 
-# Residuals beyond this many robust standard deviations count for less.
-_OUTLYING = 4.0
+_OUTLYING = 4.0  # residuals beyond this many robust standard deviations count for less,
+_LEAST_INLIER_SHARE = 0.7  # if that cuts the squared error to under this share
+_SD_PER_MAD = 1.4826  # of a normal distribution
+_ROUNDING_SD = 0.1  # keeps an integer's starting scale above zero
+_STARTING_STEPS = 10  # where least squares is not yet the maximum of the likelihood
 
 
 def links(domain: Domain, rows: Rows) -> list[Link]:
-    """Offer a link that is straight over the data and, for a bounded node, one that is logarithmic over them."""
+    """Return a link that is straight over the data and, for a bounded node, one that is logarithmic over them."""
     value = rows.value
     offered = [Link()]
     if math.isfinite(domain.lower) or math.isfinite(domain.upper):
         # Rounding already keeps an integer within its bounds; one step out makes room for a logarithm.
-        gap = 1.0 if domain.kind == "integer" else 0.0
-        lower, upper = domain.lower - gap, domain.upper + gap
+        margin = 1.0 if domain.kind == "integer" else 0.0
+        lower, upper = domain.lower - margin, domain.upper + margin
         near, far = rows.quantiles(torch.minimum(value - lower, upper - value), value.new_tensor([0.005, 0.995]))
-        straight = Link() if gap else Link(lower, upper, knee=float(near.clamp(min=far * 1e-6)) / 8)
+        straight = Link() if margin else Link(lower, upper, knee=float(near.clamp(min=far * 1e-6)) / 8)
         offered = [straight, Link(lower, upper, knee=4 * float(far))]
     return [Link(link.lower, link.upper, link.knee, *centre_and_spread(link(value)[0])) for link in offered]
 
@@ -43,24 +46,24 @@ def first_candidate(
     rows, is_discrete = candidate.rows, candidate.mechanism.domain.discrete
     target = candidate.mechanism.link(rows.value)[0]
     target = target if warp is None else warp(target)[0]
-    search = candidate.search.afresh()
+    search = candidate.search.restarted()
     plain = problem = Problem(candidate.inputs, target, rows.counts, rows.total)
     fit = fit_line(problem)
     for _ in range(3):
-        problem = _without_outliers(plain, fit.prediction)
+        problem = _downweighted(plain, fit.prediction)
         if problem is plain:
             break
         fit = fit_line(problem)
     if problem is not plain:
         # What was an outlier to a line may lie on a curve.
-        problem = _without_outliers(plain, search.fit(problem, networks=False).prediction)
+        problem = _downweighted(plain, search.fit(problem, networks=False).prediction)
     fit = search.fit(problem, networks)
 
     variance = problem.variance(problem.squared_error(fit.prediction), fit.dof)
-    variance += is_discrete * (0.1 / candidate.mechanism.link.spread) ** 2
+    variance += is_discrete * (_ROUNDING_SD / candidate.mechanism.link.spread) ** 2
     log_scale = Regressor.constant(target.new_tensor(math.log(variance) / 2 - optimism(fit.dof, rows)))
-    max_steps = 10 if is_discrete or warp is not None else 0
-    return replace(candidate, search=search).located(fit, max_steps, log_scale=log_scale, warp=warp)
+    max_steps = _STARTING_STEPS if is_discrete or warp is not None else 0
+    return replace(candidate, search=search).with_location(fit, max_steps, log_scale=log_scale, warp=warp)
 
 
 def optimism(dof: float, rows: Rows) -> float:
@@ -68,13 +71,13 @@ def optimism(dof: float, rows: Rows) -> float:
     return -math.log1p(-min(dof / rows.total, 0.9)) / 2
 
 
-def _without_outliers(problem: Problem, prediction: Tensor) -> Problem:
-    """Down-weight the outliers, if there are enough of them to sway least squares."""
+def _downweighted(problem: Problem, prediction: Tensor) -> Problem:
+    """Down-weight the outliers as a robust M-estimator does, if they would sway least squares."""
     residual = problem.target - prediction
     sizes = residual.abs()
     # Outliers are few, however alike the other rows are.
     nine_tenths = sizes.kthvalue(math.ceil(0.9 * len(sizes))).values
-    limit = nine_tenths.clamp(min=_OUTLYING * 1.4826 * float(sizes.median()) + 1e-9)
-    trust = (limit / sizes).clamp(max=1).square()
-    is_swayed = trust @ residual.square() < 0.7 * residual @ residual
-    return replace(problem, weight=problem.weight * trust) if is_swayed else problem
+    limit = nine_tenths.clamp(min=_OUTLYING * _SD_PER_MAD * float(sizes.median()) + 1e-9)
+    weight = (limit / sizes).clamp(max=1).square()
+    matters = weight @ residual.square() < _LEAST_INLIER_SHARE * residual @ residual
+    return replace(problem, weight=problem.weight * weight) if matters else problem

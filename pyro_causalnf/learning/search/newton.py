@@ -21,7 +21,7 @@ _STALE_AFTER = 0.05
 
 @dataclass(frozen=True)
 class Optimum:
-    """The log-density reached, and each part's effective number of weights."""
+    """The log-density reached, and each block's effective degrees of freedom."""
 
     log_density: float
     dof: dict[ParameterBlock, float]
@@ -42,36 +42,36 @@ def maximise(
         mechanism: The mechanism, whose weights are the starting point and must require gradients.
         rows: Few enough rows to keep their features in memory, or a function that gives all afresh on every call.
         max_steps: The most steps to try.
-        tolerance: Stop when a step promises fewer nats than this.
+        tolerance: Stop when a step is predicted to gain fewer nats than this.
         reduce: Sums a tensor over the processes that each hold some of the rows.
         sampler: Picks some of many rows to estimate the curvature from, which leaves the posterior rough.
     """
-    objective, weights, parts = Objective(mechanism, rows, reduce), mechanism.weights(), mechanism.parameter_blocks()
+    objective, weights, blocks = Objective(mechanism, rows, reduce), mechanism.weights(), mechanism.parameter_blocks()
     value, gradient = objective.at(weights)
     if not math.isfinite(value):
-        return Optimum(-math.inf, dict.fromkeys(parts, 0.0))
+        return Optimum(-math.inf, dict.fromkeys(blocks, 0.0))
     corrected = exact = objective.curvature(sampler)
-    value_when_exact, stride = value, 1.0
+    value_when_exact, step_size = value, 1.0
     for _ in range(max_steps):
-        step = stride * torch.cholesky_solve(gradient[:, None], cholesky(corrected))[:, 0]
-        promise = float(gradient @ step)
-        if promise / 2 < tolerance:
+        step = step_size * torch.cholesky_solve(gradient[:, None], cholesky(corrected))[:, 0]
+        slope = float(gradient @ step)
+        if slope / 2 < tolerance:
             break
         trial_value, trial_gradient = objective.at(weights + step)
         if trial_value <= value:
-            # Go to the top of the parabola through what is known of this line.
-            stride *= max(promise / 2 / (promise + value - trial_value), 0.2)
+            # Backtrack to the top of the interpolating parabola.
+            step_size *= max(slope / 2 / (slope + value - trial_value), 0.2)
             continue
         corrected = _bfgs(corrected, step, gradient - trial_gradient)
-        weights, value, gradient, stride = weights + step, trial_value, trial_gradient, min(3 * stride, 1.0)
+        weights, value, gradient, step_size = weights + step, trial_value, trial_gradient, min(3 * step_size, 1.0)
         if value - value_when_exact > _STALE_AFTER * objective.num_rows:
             corrected = exact = objective.curvature(sampler)
             value_when_exact = value
     mechanism.set_weights(weights)
     identity = torch.eye(len(weights), dtype=weights.dtype, device=weights.device)
     mechanism.posterior_root = root = torch.linalg.solve_triangular(cholesky(exact).T, identity, upper=True)
-    determined = (1 - objective.precision * root.square().sum(1)).split([len(part.weight) for part in parts])
-    dof = {part: float(share.sum()) for part, share in zip(parts, determined, strict=True)}
+    by_weight = (1 - objective.precision * root.square().sum(1)).split([len(block.weight) for block in blocks])
+    dof = {block: float(share.sum()) for block, share in zip(blocks, by_weight, strict=True)}
     return Optimum(value - objective.log_prior(weights), dof)
 
 

@@ -1,56 +1,59 @@
-"""Moves that refine the noise of a numeric candidate. Each returns what it was given unless it finds better."""
+"""Steps that refine the noise of a numeric candidate. Each returns what it was given unless it finds better."""
 
 from torch import Tensor
 
-from pyro_causalnf.learning.search.candidate import Candidate
+from pyro_causalnf.learning.search.candidate import MAX_STEPS, Candidate
 from pyro_causalnf.learning.search.regression import Fit, Problem
 from pyro_causalnf.learning.search.residuals import Residuals
 from pyro_causalnf.mechanisms.scalar.numeric import Numeric
 from pyro_causalnf.mechanisms.scalar.regressor import Regressor
 
-__all__ = ["leaning", "scaled", "shaped"]
+__all__ = ["with_scale", "with_shape", "with_varying_shape"]
+
+_LARGE_GAIN = 0.05  # nats per row; after such a step the residuals show something new
+_MAX_NOISE = 3.5  # keeps outliers from ruling the third and fourth moments
 
 
-def shaped(candidate: Candidate[Numeric], max_steps: int = 25) -> Candidate[Numeric]:
+def with_shape(candidate: Candidate[Numeric], max_steps: int = MAX_STEPS) -> Candidate[Numeric]:
     """Give the noise the shape that its residuals now show, or none."""
     shape = Residuals(candidate).shape()
     if shape is not None:
-        return candidate.or_richer(candidate.changed("shape", max_steps, shape=shape))
-    return (
-        candidate if candidate.mechanism.shape is None else candidate.changed("shape", shape=None).or_richer(candidate)
-    )
+        return candidate.unless_clearly_beaten(candidate.changed("shape", max_steps, shape=shape))
+    if candidate.mechanism.shape is None:
+        return candidate
+    return candidate.changed("shape", shape=None).unless_clearly_beaten(candidate)
 
 
-def scaled(candidate: Candidate[Numeric]) -> Candidate[Numeric]:
+def with_scale(candidate: Candidate[Numeric]) -> Candidate[Numeric]:
     """Let the scale depend on the parents if the size of the noise does, and otherwise not."""
     for _ in range(2):
         residuals = Residuals(candidate)
-        fit = _explain(candidate, residuals.log_scale, residuals.size())
+        fit = _regress(candidate, residuals.log_scale, residuals.scale_step())
         if fit is None:
             if candidate.mechanism.log_scale.is_constant:
                 return candidate
-            return candidate.changed("scale", log_scale=Regressor.constant(residuals.log_scale.mean())).or_richer(
-                candidate
-            )
-        before, candidate = candidate, candidate.or_richer(candidate.changed("scale", log_scale=fit.regressor()))
-        # A large move changes what the residuals show.
-        if candidate.score < before.score + 0.05 * candidate.rows.total:
+            constant = Regressor.constant(residuals.log_scale.mean())
+            return candidate.changed("scale", log_scale=constant).unless_clearly_beaten(candidate)
+        before = candidate
+        candidate = candidate.unless_clearly_beaten(candidate.changed("scale", log_scale=fit.regressor()))
+        if candidate.score < before.score + _LARGE_GAIN * candidate.rows.total:
             break
     return candidate
 
 
-def leaning(candidate: Candidate[Numeric]) -> Candidate[Numeric]:
+def with_varying_shape(candidate: Candidate[Numeric]) -> Candidate[Numeric]:
     """Let the skew and the tails depend on the parents, if the third and fourth moments of the noise do."""
-    noise = Residuals(candidate).noise.clamp(-3.5, 3.5)
+    noise = Residuals(candidate).noise.clamp(-_MAX_NOISE, _MAX_NOISE)
     square = noise.square()
+    # The Hermite polynomials of the Gram-Charlier series stand in for the two parameters' scoring steps.
     moments = {"skew": noise * (square - 3) / 6, "lightness": -(square * (square - 6) + 3) / 24}
     for name, moment in moments.items():
-        if (fit := _explain(candidate, 0.0, moment)) is not None:
-            candidate = candidate.or_richer(candidate.changed(name, 25, **{name: fit.regressor()}))
+        if (fit := _regress(candidate, 0.0, moment)) is not None:
+            candidate = candidate.unless_clearly_beaten(candidate.changed(name, MAX_STEPS, **{name: fit.regressor()}))
     return candidate
 
 
-def _explain(candidate: Candidate[Numeric], current: Tensor | float, step: Tensor) -> Fit | None:
+def _regress(candidate: Candidate[Numeric], current: Tensor | float, step: Tensor) -> Fit | None:
     """Regress a parameter's one-step estimate on the parents. Returns nothing if a constant will do."""
     rows = candidate.rows
     if not rows.parents:

@@ -1,14 +1,14 @@
-"""Fitting a continuous or integer node: a location first, then each stage of noise that earns its place."""
+"""Fitting a continuous or integer node: a location first, then each stage of the noise that raises the score."""
 
 from collections.abc import Mapping
 
 import torch
 
 from pyro_causalnf.learning.search.candidate import Candidate
-from pyro_causalnf.learning.search.derivatives import working_response
+from pyro_causalnf.learning.search.curvature import scoring_step
 from pyro_causalnf.learning.search.design import Design
 from pyro_causalnf.learning.search.location import first_candidate, links, optimism
-from pyro_causalnf.learning.search.noise import leaning, scaled, shaped
+from pyro_causalnf.learning.search.noise import with_scale, with_shape, with_varying_shape
 from pyro_causalnf.learning.search.regression import fit_line
 from pyro_causalnf.learning.search.residuals import Residuals
 from pyro_causalnf.mechanisms import Domain, Mechanism
@@ -27,9 +27,18 @@ _NEGLIGIBLE_SHARE = 0.01
 _MOST_DOF_PER_ROW = 0.17
 # How many times the information of least squares a shape must give before it may move the location off the mean.
 _WORTHWHILE_EFFICIENCY = 1.6
-_MOST_ROWS_TO_TRY_LINKS_FULLY = 3000
+# To save time, links are compared without networks above this many rows, and with roughly fitted shapes.
+_MOST_ROWS_TO_TRY_LINKS_FULLY, _TRIAL_STEPS = 3000, 5
 # A node with less noise than this is a function of its parents.
 _LOG_SCALE_OF_ROUNDING = -14.0
+# How far the log-scale may go beyond its range over the bulk of the rows.
+_LOG_SCALE_SLACK = 0.3
+# Differences in score, in nats: one that is unlikely to be chance, and one that further steps are unlikely to undo.
+_CLEAR_GAIN, _LARGE_GAIN, _LARGE_GAIN_PER_ROW = 5, 10, 0.005
+# A warp is tried if it is expected to gain this share of what a varying scale did. The forecast is rough.
+_LEAST_SHARE_OF_WARP = 0.25
+# A curve must beat a line by these nats. No line is tried if it adds this much squared error, plus some per dof.
+_CURVE_MARGIN, _HOPELESS_LOSS, _HOPELESS_LOSS_PER_DOF = 4, 20, 6
 
 
 def fit_numeric(domain: Domain, parents: Mapping[str, Domain], rows: Rows, generator: torch.Generator) -> Mechanism:
@@ -37,8 +46,8 @@ def fit_numeric(domain: Domain, parents: Mapping[str, Domain], rows: Rows, gener
     candidate = _start(domain, parents, rows, generator)
     has_noise = candidate.mechanism.log_scale.affine.weight[0] > _LOG_SCALE_OF_ROUNDING
     if has_noise and candidate.location_dof < _MOST_DOF_PER_ROW * rows.total:
-        candidate = _straightened(_with_noise(candidate))
-        candidate = candidate if candidate.mechanism.shape is None else leaning(candidate)
+        candidate = _linear_if_enough(_with_noise(candidate))
+        candidate = candidate if candidate.mechanism.shape is None else with_varying_shape(candidate)
 
     mechanism: Mechanism
     if _shape_varies(candidate.mechanism):
@@ -46,7 +55,7 @@ def fit_numeric(domain: Domain, parents: Mapping[str, Domain], rows: Rows, gener
         mechanism = Centred(base, _start(Domain(), parents, error_rows(base, rows), generator).finished())
     elif not domain.discrete and _shape_hardly_helps(candidate):
         base = _finished(candidate.changed("mean", shape=None), domain)
-        mechanism = Reshaped(base, shaped(_start(Domain(), {}, noise_rows(base, rows), generator)).finished())
+        mechanism = Reshaped(base, with_shape(_start(Domain(), {}, noise_rows(base, rows), generator)).finished())
     else:
         return _finished(candidate, domain)
     mechanism.history = (*candidate.mechanism.history, ("mean", rows.mean_log_density(mechanism)))
@@ -81,7 +90,7 @@ def _shape_hardly_helps(candidate: Candidate[Numeric]) -> bool:
     mechanism = candidate.mechanism
     if not mechanism.parents or mechanism.shape is None or mechanism.warp is not None:
         return False
-    residuals, (step, curvature) = Residuals(candidate), working_response(Design(mechanism, candidate.rows))
+    residuals, (step, curvature) = Residuals(candidate), scoring_step(Design(mechanism, candidate.rows))
     score = step * curvature * residuals.log_scale.exp()
     return bool(score.square().mean() * residuals.standardised.var() < _WORTHWHILE_EFFICIENCY)
 
@@ -93,7 +102,7 @@ def _finished(candidate: Candidate[Numeric], domain: Domain) -> Numeric:
     if not mechanism.log_scale.is_constant:
         # In a corner that holds few rows the fitted scale may collapse, and abduction divides by it.
         low, high = bulk_range(Residuals(candidate).log_scale)
-        mechanism.log_scale_range = (max(low - 0.3, mechanism.log_scale_range[0]), high + 0.3)
+        mechanism.log_scale_range = (max(low - _LOG_SCALE_SLACK, mechanism.log_scale_range[0]), high + _LOG_SCALE_SLACK)
     return mechanism
 
 
@@ -101,61 +110,63 @@ def _start(domain: Domain, parents: Mapping[str, Domain], rows: Rows, generator:
     """Make the first candidate, with the link that suits the rows."""
     is_fine = domain.discrete and rows.value.unique(return_counts=True)[1].max() < _NEGLIGIBLE_SHARE * len(rows)
     fitted_domain, inputs, zero = Domain() if is_fine else domain, rows.inputs(parents), rows.value.new_zeros(())
-    leaves = [
+    mechanisms = [
         Numeric(inputs, fitted_domain, link, Regressor.constant(zero), Regressor.constant(zero))
         for link in links(domain, rows)
     ]
-    is_quick = len(leaves) > 1 and len(rows) > _MOST_ROWS_TO_TRY_LINKS_FULLY
+    is_quick = len(mechanisms) > 1 and len(rows) > _MOST_ROWS_TO_TRY_LINKS_FULLY
     candidates = [
-        first_candidate(Candidate.of(mechanism, rows, generator), networks=not is_quick) for mechanism in leaves
+        first_candidate(Candidate.of(mechanism, rows, generator), networks=not is_quick) for mechanism in mechanisms
     ]
     if len(candidates) == 1:
         return candidates[0]
     # A learnt shape can make either link fit, so a tie goes to the one under which the noise is more nearly normal.
     straight, logarithmic = candidates
-    favourite, other = (logarithmic, straight) if logarithmic.score > straight.score + 5 else (straight, logarithmic)
-    challenger = shaped(other, max_steps=5)
-    candidate = other if shaped(favourite, max_steps=5).or_richer(challenger) is challenger else favourite
+    favourite = straight.unless_beaten(logarithmic, _CLEAR_GAIN)
+    other = logarithmic if favourite is straight else straight
+    challenger = with_shape(other, _TRIAL_STEPS)
+    is_upset = with_shape(favourite, _TRIAL_STEPS).unless_clearly_beaten(challenger) is challenger
+    candidate = other if is_upset else favourite
     return first_candidate(candidate) if is_quick else candidate
 
 
 def _with_noise(plain: Candidate[Numeric]) -> Candidate[Numeric]:
-    """Grow the noise on the value as it is and, if that looks promising, on a warped value too."""
-    straight = scaled(plain)
+    """Add a scale and a shape to the value as it is and, if that looks promising, to a warped value too."""
+    straight = with_scale(plain)
     # Noise that went through a nonlinearity shows up as spread that varies with the location.
-    warp, promise = (None, 0.0) if straight is plain else Residuals(plain).steadying_warp()
-    if warp is None or promise < (straight.score - plain.score) / 4:
-        return _refined(shaped(straight))
+    warp, expected_gain = (None, 0.0) if straight is plain else Residuals(plain).variance_stabiliser()
+    if warp is None or expected_gain < _LEAST_SHARE_OF_WARP * (straight.score - plain.score):
+        return _backfitted(with_shape(straight))
     warped = first_candidate(plain, warp)
-    warped = scaled(warped.or_better(warped.relocated(known_variance=plain.mechanism.domain.discrete)))
-    straight, warped = shaped(straight), shaped(warped)
-    if abs(straight.score - warped.score) > 10 + 0.005 * plain.rows.total:
-        return _refined(straight.or_richer(warped))
-    return _refined(straight).or_richer(_refined(warped))
+    warped = with_scale(warped.unless_beaten(warped.with_new_location(known_variance=plain.mechanism.domain.discrete)))
+    straight, warped = with_shape(straight), with_shape(warped)
+    if abs(straight.score - warped.score) > _LARGE_GAIN + _LARGE_GAIN_PER_ROW * plain.rows.total:
+        return _backfitted(straight.unless_clearly_beaten(warped))
+    return _backfitted(straight).unless_clearly_beaten(_backfitted(warped))
 
 
-def _refined(candidate: Candidate[Numeric]) -> Candidate[Numeric]:
+def _backfitted(candidate: Candidate[Numeric]) -> Candidate[Numeric]:
     """Alternate between the location and the noise: each is easier to see once the other is right."""
     for _ in range(3):
         mechanism, before = candidate.mechanism, candidate
         is_normal = mechanism.shape is None and not mechanism.domain.discrete
         if not mechanism.parents or (is_normal and mechanism.log_scale.is_constant and mechanism.warp is None):
             break
-        candidate = scaled(candidate.or_better(candidate.relocated(known_variance=not is_normal)))
-        if candidate.score > before.score + 5:
-            candidate = shaped(candidate)
-        if candidate.score < before.score + 10 + candidate.location_dof:
+        candidate = with_scale(candidate.unless_beaten(candidate.with_new_location(known_variance=not is_normal)))
+        if candidate.score > before.score + _CLEAR_GAIN:
+            candidate = with_shape(candidate)
+        if candidate.score < before.score + _LARGE_GAIN + candidate.location_dof:
             break
     return candidate
 
 
-def _straightened(candidate: Candidate[Numeric]) -> Candidate[Numeric]:
+def _linear_if_enough(candidate: Candidate[Numeric]) -> Candidate[Numeric]:
     """Go back to a linear location if, now that the noise is understood, it does about as well."""
     if len(candidate.mechanism.location.terms) == 1 or candidate.mechanism.shape is None:
         return candidate
     problem = candidate.location_problem()
     line = fit_line(problem)
     loss = problem.squared_error(line.prediction) - problem.squared_error(candidate.location())
-    return (
-        candidate if loss > 6 * candidate.location_dof + 20 else candidate.located(line).or_better(candidate, margin=4)
-    )
+    if loss > _HOPELESS_LOSS_PER_DOF * candidate.location_dof + _HOPELESS_LOSS:
+        return candidate
+    return candidate.with_location(line).unless_beaten(candidate, _CURVE_MARGIN)

@@ -7,16 +7,15 @@ import torch
 from torch import Tensor
 
 from pyro_causalnf.learning.learner import Reduce
-from pyro_causalnf.learning.search.derivatives import curvature
+from pyro_causalnf.learning.search.curvature import curvature
 from pyro_causalnf.learning.search.design import Design
 from pyro_causalnf.mechanisms.scalar.regression import RegressionMechanism
 from pyro_causalnf.observations import Batches, Rows
 
 __all__ = ["Objective", "in_blocks"]
 
-
-_SAMPLED_ROWS = 2000
-_SAMPLED_ROWS_PER_WEIGHT = 15
+# Enough rows for a curvature that only steers the steps. The gradient always uses all of them.
+_SAMPLED_ROWS, _SAMPLED_ROWS_PER_WEIGHT = 2000, 15
 
 
 def in_blocks(batches: Batches) -> Batches:
@@ -29,12 +28,12 @@ class Objective:
 
     def __init__(self, mechanism: RegressionMechanism, rows: Rows | Batches, reduce: Reduce | None) -> None:
         self.mechanism = mechanism
-        self.blocks = in_blocks((lambda: [rows]) if isinstance(rows, Rows) else rows)
+        self.batches = in_blocks((lambda: [rows]) if isinstance(rows, Rows) else rows)
         self.kept = list(self._designs()) if isinstance(rows, Rows) else []
         self.reduce = reduce
-        parts = mechanism.parameter_blocks()
-        self.weights = [part.weight for part in parts]
-        self.precision = torch.cat([part.precision for part in parts])
+        blocks = mechanism.parameter_blocks()
+        self.weights = [block.weight for block in blocks]
+        self.precision = torch.cat([block.precision for block in blocks])
         self.num_rows = 0.0
 
     def log_prior(self, weights: Tensor) -> float:
@@ -53,10 +52,10 @@ class Objective:
         size, num_kept = len(self.precision), sum(len(design.rows) for design in self.kept)
         share = max(_SAMPLED_ROWS, _SAMPLED_ROWS_PER_WEIGHT * size) / max(num_kept, 1)
 
-        def of_block(design: Design) -> Tensor:
+        def of_rows(design: Design) -> Tensor:
             return curvature(design, None if sampler is None or share > 0.5 else (share * len(design.rows), sampler))
 
-        return self._sum(of_block, size, size).nan_to_num() + self.precision.diag()
+        return self._sum(of_rows, size, size).nan_to_num() + self.precision.diag()
 
     @torch.enable_grad()
     def _first_order(self, design: Design) -> Tensor:
@@ -65,11 +64,11 @@ class Objective:
         gradients = torch.autograd.grad(total, self.weights, materialize_grads=True)
         return torch.cat([counts.sum()[None], total.detach()[None], *gradients])
 
-    def _sum(self, of_block: Callable[[Design], Tensor], *shape: int) -> Tensor:
+    def _sum(self, of_rows: Callable[[Design], Tensor], *shape: int) -> Tensor:
         total = self.precision.new_zeros(shape)
         for design in self.kept or self._designs():
-            total += of_block(design)
+            total += of_rows(design)
         return total if self.reduce is None else self.reduce(total)
 
     def _designs(self) -> Iterator[Design]:
-        return (Design(self.mechanism, rows) for rows in self.blocks())
+        return (Design(self.mechanism, rows) for rows in self.batches())

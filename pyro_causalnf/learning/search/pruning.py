@@ -1,4 +1,7 @@
-"""Dropping the features that others can stand in for, since each costs time in every query."""
+"""Dropping the features that others can stand in for, since each costs time in every query.
+
+Features go one at a time and the rest make up for each, as in Optimal Brain Surgeon (Hassibi and Stork, 1993).
+"""
 
 from typing import cast
 
@@ -14,27 +17,24 @@ from pyro_causalnf.observations.sampling import spread_rows
 __all__ = ["prune"]
 
 # As shares of the function's posterior variance: the squared change allowed in it, and the variance that may be lost.
-_CHANGE = 0.02
-_LOST_VARIANCE = 0.1
-_ROWS = 1200
-# In units' worth of time per query.
-_COST_OF_MONOMIAL = 4.0
+_CHANGE, _LOST_VARIANCE = 0.02, 0.1
+_ROWS = 1200  # several per feature
+_COST_OF_MONOMIAL = 4.0  # its time in a query, over a hidden unit's
+_JITTER = 1e-9  # keeps weights small enough for units that run in single precision
 _TINY = 1e-30
-# Keeps weights small enough for units that run in single precision.
-_JITTER = 1e-9
 
 
 def prune(mechanism: RegressionMechanism, regressor: Regressor, inputs: Tensor, generator: torch.Generator) -> None:
     """Project one of the mechanism's regressors, and its posterior, onto as few of its features as keep both."""
-    terms, parts = cast(list[Term], list(regressor.terms)), mechanism.parameter_blocks()
+    terms, blocks = cast(list[Term], list(regressor.terms)), mechanism.parameter_blocks()
     if mechanism.posterior_root is None or not any(isinstance(term, HiddenUnits) for term in terms):
         return
     weight = torch.cat([term.weight for term in terms])
-    start = sum(len(part.weight) for part in parts[: parts.index(terms[0])])
+    start = sum(len(block.weight) for block in blocks[: blocks.index(terms[0])])
     before, root, after = mechanism.posterior_root.tensor_split([start, start + len(weight)])
 
-    probes = _probes(inputs, generator)
-    features = torch.cat([term.jacobians(probes)[0] for term in terms])
+    points = _test_points(inputs, generator)
+    features = torch.cat([term.jacobians(points)[0] for term in terms])
     features /= (root.T @ features).norm(dim=0)
     gram = features @ features.T / features.shape[1]
     forced, costs = len(regressor.affine.weight), torch.cat([_cost(term) for term in terms])
@@ -56,12 +56,12 @@ def _cost(term: Term) -> Tensor:
 
 
 def _projection(gram: Tensor, kept: Tensor) -> Tensor:
-    """Return the map by which kept features keep their weights, and share out those of the dropped ones."""
-    own, block = torch.eye(len(gram)).to(gram)[kept], gram[kept][:, kept]
-    return own + torch.cholesky_solve(gram[kept] - block @ own, cholesky(block, _TINY, _JITTER))
+    """Return the map by which kept features keep their weights, and take over those of the dropped ones."""
+    own, inner = torch.eye(len(gram)).to(gram)[kept], gram[kept][:, kept]
+    return own + torch.cholesky_solve(gram[kept] - inner @ own, cholesky(inner, _TINY, _JITTER))
 
 
-def _probes(inputs: Tensor, generator: torch.Generator) -> Tensor:
+def _test_points(inputs: Tensor, generator: torch.Generator) -> Tensor:
     """Return points to keep the function at: rows, and rows recombined and stretched as by interventions."""
     rows = torch.cat([inputs[:, spread_rows(inputs.shape[1], _ROWS)], *inputs.aminmax(dim=1, keepdim=True)], 1)
     order = torch.rand(rows.shape, generator=generator).argsort(1)

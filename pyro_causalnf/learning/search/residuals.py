@@ -1,4 +1,4 @@
-"""Reading, from a numeric candidate's residuals, what its noise model lacks."""
+"""Diagnostics of a numeric candidate's residuals, and the starting values that they give for new stages."""
 
 import math
 
@@ -13,7 +13,11 @@ from pyro_causalnf.mechanisms.scalar.stages import Standardise
 
 __all__ = ["Residuals"]
 
-_MAX_KNOTS = 21
+_MAX_KNOTS = 21  # below this, their number grows with the cube root of the rows
+_MIN_KNOTS = 5  # fewer, as on under 64 rows, cannot describe a shape
+_JARQUE_BERA_LIMIT = 14  # normal noise passes it once in a thousand
+_MAX_SQUARE = 16  # times the median square, so that outliers do not pass for spread
+_PRIOR_ROWS = 10  # steady the spread of a piece that few rows fall in
 
 
 class Residuals:
@@ -21,7 +25,8 @@ class Residuals:
 
     def __init__(self, candidate: Candidate[Numeric]) -> None:
         self.rows = rows = candidate.rows
-        self._rarest = min(max(rows.total**0.25 / 2, 2) / rows.total, 0.2)
+        # The outermost knots, as normal quantiles, leave a few rows beyond them.
+        self._extent = -float(ndtri(torch.tensor(min(max(rows.total**0.25 / 2, 2) / rows.total, 0.2))))
         distribution = candidate.mechanism(rows.parents)
         rank = torch.rand(len(rows), generator=candidate.search.generator).to(rows.value)
         is_discrete = candidate.mechanism.domain.discrete
@@ -33,50 +38,48 @@ class Residuals:
                 break
             self.standardised = stage.inverse(self.standardised)
 
-    def size(self) -> Tensor:
-        """Return a per-row estimate, with mean zero, of how far the log-scale falls short."""
+    def scale_step(self) -> Tensor:
+        """Return, per row, the Fisher scoring step for the log-scale, centred on zero."""
         square = self.noise.square()
-        # Capping keeps outliers from passing for spread.
-        square = square.clamp(max=16 * float(square.median()) + 1e-12)
+        square = square.clamp(max=_MAX_SQUARE * float(square.median()) + 1e-12)
         return (square / square.mean() - 1) / 2
 
     def shape(self) -> Spline | None:
         """Return a spline that makes the residual about normal, unless it already passes for normal."""
         rows, total = self.rows, self.rows.total
         count = min(int(total ** (1 / 3) / 2) * 2 + 1, _MAX_KNOTS)
-        if count < 5:
+        if count < _MIN_KNOTS:
             return None
-        extent = -float(ndtri(torch.tensor(self._rarest)))
-        normal = torch.linspace(-extent, extent, 400).to(rows.value)
+        normal = torch.linspace(-self._extent, self._extent, 400).to(rows.value)
         observed = rows.quantiles(self.standardised, ndtr(normal))
-        # Even steps along the curve put knots both at sharp edges and in the gaps between modes.
+        # Even steps along the Q-Q plot put knots both at sharp edges and in the gaps between modes.
         arc = normal + observed.asinh()
         places = torch.linspace(float(arc[0]), float(arc[-1]), count).to(arc)
         knots, heights = _interpolate(places, arc, observed), _interpolate(places, arc, normal)
         knots = knots + 1e-4 * places
 
+        # Two tests of normality: a G-test on the pieces between knots, and Jarque-Bera.
         expected = ndtr(knots).diff(prepend=knots.new_zeros(1), append=knots.new_ones(1)).clamp(min=1e-12)
         seen = torch.bucketize(self.standardised, knots).bincount(rows.counts, minlength=count + 1)
-        surprise = float(torch.xlogy(seen, seen / total / expected).sum())
+        log_ratio = float(torch.xlogy(seen, seen / total / expected).sum())
         moments = rows.counts @ torch.stack([self.standardised**3, self.standardised**4 - 3], 1)
-        if surprise < count and float(moments[0] ** 2 / 6 + moments[1] ** 2 / 24) < 14 * total:
+        if log_ratio < count and float(moments[0] ** 2 / 6 + moments[1] ** 2 / 24) < _JARQUE_BERA_LIMIT * total:
             return None
         return Spline.through(knots, heights)
 
-    def steadying_warp(self) -> tuple[Spline | None, float]:
-        """Return a spline that stretches the value where residuals are small, and the nats that evening them gains."""
+    def variance_stabiliser(self) -> tuple[Spline | None, float]:
+        """Return a warp that evens out the residuals' spread, and the nats that it is expected to gain."""
         rows = self.rows
         count = min(int(rows.total ** (1 / 3) / 2) * 2 + 5, _MAX_KNOTS)
         residual = self.standardised * self.log_scale.exp()
-        normal = torch.linspace(-1, 1, count).to(residual) * -float(ndtri(torch.tensor(self._rarest)))
+        normal = torch.linspace(-1, 1, count).to(residual) * self._extent
         knots = rows.quantiles(self.location + residual, ndtr(normal))
         if not (knots.diff() > 1e-6).all():
             return None, 0.0
         piece = torch.bucketize(self.location.expand_as(residual).contiguous(), knots[1:-1])
         size = (residual.abs() + 0.05 * residual.abs().median() + 1e-12).log()
-        # Ten rows' worth of the overall mean steadies pieces that few locations fall in.
         sums = piece.bincount(rows.counts * (size - size.mean()), minlength=count - 1)
-        log_size = sums / (piece.bincount(rows.counts, minlength=count - 1) + 10)
+        log_size = sums / (piece.bincount(rows.counts, minlength=count - 1) + _PRIOR_ROWS)
         heights = torch.nn.functional.pad((knots.diff() * (-log_size).exp()).cumsum(0), (1, 0))
         heights = (heights - heights[count // 2]) * (normal[-1] - normal[0]) / heights[-1]
         squares = rows.counts * residual.square()

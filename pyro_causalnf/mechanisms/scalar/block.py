@@ -11,7 +11,7 @@ __all__ = ["ParameterBlock"]
 class ParameterBlock(nn.Module, ABC):
     """A function of rows with one flat vector of weights, and a zero-mean Gaussian prior on them.
 
-    Knowing its own Jacobian is what lets any arrangement of parts be fitted by Gauss-Newton.
+    Knowing its own Jacobian is what lets any arrangement of blocks be fitted by Gauss-Newton.
     """
 
     precision: Tensor
@@ -23,7 +23,7 @@ class ParameterBlock(nn.Module, ABC):
 
     @abstractmethod
     def function(self) -> Any:
-        """Return the part at its present weights, as a plain object that is cheaper to use than a module."""
+        """Return the block at its present weights, as a plain object that is cheaper to use than a module."""
 
     @abstractmethod
     def jacobians(self, inputs: Tensor) -> tuple[Tensor, ...]:

@@ -1,4 +1,4 @@
-"""The mechanism of a binary or ordinal node whose parents shift all its levels together."""
+"""The proportional-odds model of a binary or ordinal node (McCullagh, 1980)."""
 
 import torch
 from torch import Tensor
@@ -17,19 +17,19 @@ __all__ = ["Cumulative", "Cutpoints"]
 
 @saved_as("Cutpoints")
 class Cutpoints(ParameterBlock):
-    """Increasing cutpoints that start at zero. The weights are the logs of the gaps between them."""
+    """Increasing cutpoints that start at zero. The weights are the logs of the distances between them."""
 
     def function(self) -> tuple[Tensor, Tensor]:
-        """Return the cutpoints, and for each gap between them log(1 - exp(-gap))."""
-        gaps = self.weight.exp()
-        return pad(gaps.cumsum(0), (1, 0)), (-torch.expm1(-gaps)).log()
+        """Return the cutpoints, and log(1 - exp(-width)) for the width between each two."""
+        widths = self.weight.exp()
+        return pad(widths.cumsum(0), (1, 0)), (-torch.expm1(-widths)).log()
 
     def forward(self, index: Tensor) -> Tensor:
         return self.function()[0][index]
 
     def jacobians(self, inputs: Tensor) -> tuple[Tensor, ...]:
-        gap_index = torch.arange(len(self.weight), device=inputs.device)
-        return (self.weight.exp()[:, None] * (gap_index[:, None] < inputs),)
+        position = torch.arange(len(self.weight), device=inputs.device)
+        return (self.weight.exp()[:, None] * (position[:, None] < inputs),)
 
 
 @saved_as("Cumulative")

@@ -136,10 +136,10 @@ class Rounded(Staged):
 class Numeric(RegressionMechanism):
     """One layer of a causal flow, with only the stages that the data called for.
 
-        u = lean(shape((warp(link(x)) - location(parents)) / scale(parents)); parents)
+        u = sinh_arcsinh(shape((warp(link(x)) - location(parents)) / scale(parents)); parents)
 
     `warp` undoes a nonlinearity that the noise went through, `shape` turns skewed, bounded, heavy-tailed or
-    two-mode noise normal, and `skew` and `lightness` let that shape depend on the parents.
+    two-mode noise normal, and the sinh-arcsinh map's `skew` and `lightness` (of the tails) depend on the parents.
     """
 
     counterfactual_shortcut = staged_counterfactual

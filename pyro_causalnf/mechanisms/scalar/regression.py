@@ -1,4 +1,4 @@
-"""A mechanism that is fitted in one piece, and remembers how sure it is of its weights."""
+"""A mechanism that is fitted in one piece, with a Laplace posterior of its weights."""
 
 from abc import abstractmethod
 from collections.abc import Mapping
@@ -21,7 +21,7 @@ __all__ = ["RegressionMechanism"]
 
 
 class RegressionMechanism(BuiltInMechanism):
-    """A mechanism made of `ParameterBlock`s. Other learnt mechanisms are made of leaves.
+    """A mechanism made of `ParameterBlock`s. The search's other mechanisms are made of these.
 
     Attributes:
         location: The function of the parents that shifts the node's latent number.
@@ -44,7 +44,7 @@ class RegressionMechanism(BuiltInMechanism):
 
     @abstractmethod
     def distribution(self, batch_shape: torch.Size, *outputs: Any, **named_outputs: Any) -> TorchDistribution:
-        """Build the distribution from each of `components()`: a regressor's values, or a part's `function()`."""
+        """Build the distribution from each of `components()`: a regressor's values, or a block's `function()`."""
 
     def components(self) -> dict[str, Regressor | ParameterBlock]:
         """Return the members that hold weights, by name."""
@@ -56,21 +56,21 @@ class RegressionMechanism(BuiltInMechanism):
         return (lambda inputs: inputs) if regressor is self.location else self.inputs.confine
 
     def parameter_blocks(self) -> list[ParameterBlock]:
-        """List the parts by name, so that the order does not depend on when each was added."""
+        """List the blocks by name, so that the order does not depend on when each was added."""
         return [
-            part
-            for _, part in sorted(self.named_modules(), key=lambda item: item[0])
-            if isinstance(part, ParameterBlock)
+            block
+            for _, block in sorted(self.named_modules(), key=lambda item: item[0])
+            if isinstance(block, ParameterBlock)
         ]
 
     def weights(self) -> Tensor:
         """Return a copy of all weights as one vector."""
-        return parameters_to_vector(part.weight for part in self.parameter_blocks()).detach()
+        return parameters_to_vector(block.weight for block in self.parameter_blocks()).detach()
 
     def set_weights(self, weights: Tensor) -> None:
-        parts = self.parameter_blocks()
-        for part, weight in zip(parts, weights.split([len(part.weight) for part in parts]), strict=True):
-            part.weight.detach().copy_(weight)
+        blocks = self.parameter_blocks()
+        for block, weight in zip(blocks, weights.split([len(block.weight) for block in blocks]), strict=True):
+            block.weight.detach().copy_(weight)
 
 
 @until_changed

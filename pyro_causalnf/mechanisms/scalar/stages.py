@@ -153,7 +153,7 @@ class LogTails(Stage):
 
 @dataclass(frozen=True)
 class SinhArcsinh(Stage):
-    """The sinh-arcsinh map, which skews the noise and lightens its tails row by row; straight beyond `edge`."""
+    """The map of Jones and Pewsey (2009), which sets each row's skew and tail weight; straight beyond `edge`."""
 
     skew: Tensor
     lightness: Tensor

@@ -1,4 +1,4 @@
-"""The mechanism of a node whose levels each depend on the parents in their own way."""
+"""Continuation-ratio logits, for a node whose levels each depend on the parents in their own way."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import cast
@@ -18,7 +18,7 @@ __all__ = ["Stepwise"]
 
 @saved_as("Stepwise")
 class Stepwise(BuiltInMechanism):
-    """Offers the levels one by one: binary step j says whether to stop at the level of rank j.
+    """Binary step j gives the chance of the level of rank j, given that the rank is at least j.
 
     `ranks` holds each level's rank. With a single level there are no steps, and the node is constant.
     """

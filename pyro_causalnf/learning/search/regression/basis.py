@@ -8,44 +8,49 @@ import torch
 
 from pyro_causalnf.learning.search.regression.evidence import Groups, Ridge, tune_ridge
 from pyro_causalnf.learning.search.regression.features import FeatureSet, curves, monomials
+from pyro_causalnf.learning.search.regression.gram import GramCache
 from pyro_causalnf.learning.search.regression.problem import Fit, Problem
-from pyro_causalnf.learning.search.regression.products import Products
 from pyro_causalnf.mechanisms.scalar.terms import Affine, Monomials, Term, subsets
 
 __all__ = ["fit_curves", "fit_line"]
 
+_POOLING_MARGIN = 1.5  # nats of evidence, for the penalties that a pooled fit tunes
+_INTERCEPT_PRECISION = 1e-3  # vague, for a standardised target
+# With a known variance the target is a logit or a log-scale, where a huge weight is never believable.
+_LEAST_PRECISION_IF_VARIANCE_KNOWN, _LEAST_PRECISION = 0.02, 1e-6
+
 
 def fit_line(problem: Problem, sparse: bool = False) -> Fit:
-    """Fit the plainest form: a line, or only a constant if slopes must earn their place (`sparse`)."""
-    basis = _Basis(problem, [], sparse, Products())
-    return basis.fit(basis.plainest())
+    """Fit the simplest form: a line, or with `sparse` a constant."""
+    basis = _Basis(problem, [], sparse, GramCache())
+    return basis.fit(basis.simplest())
 
 
-def fit_curves(problem: Problem, line: Fit, sparse: bool, products: Products) -> list[Fit]:
-    """Return those richer fits that the evidence clearly prefers to `line`, which `fit_line` gave."""
+def fit_curves(problem: Problem, line: Fit, sparse: bool, grams: GramCache) -> list[Fit]:
+    """Return those nonlinear fits that the evidence clearly prefers to `line`, which `fit_line` gave."""
     polynomial = monomials(problem, problem.target - line.prediction)
-    basis = _Basis(problem, polynomial + curves(problem), sparse, products)
-    # The more rows there are, the more plainly a curve that matters shows, so the higher the bar can be.
-    bar = basis.plainest().log_evidence + math.log(problem.num_rows + 1) / 2
+    basis = _Basis(problem, polynomial + curves(problem), sparse, grams)
+    # A curve must beat the line by what BIC charges for one weight.
+    bar = basis.simplest().log_evidence + math.log(problem.num_rows + 1) / 2
     ridges = []
-    # Picking suits a few strong features. Pooling, with one penalty for each sort, suits many weak ones.
+    # One pooled penalty per sort of feature suits many weak features. Selection, below, suits a few strong ones.
     if len(problem.inputs) > 2:
         pooled = tune_ridge(problem, basis.gram, basis.groups(pooled=True), sum(basis.sizes))
-        ridges += [pooled] * (pooled.log_evidence > bar + 1.5)
+        ridges += [pooled] * (pooled.log_evidence > bar + _POOLING_MARGIN)
     groups = basis.groups(pooled=False)
     for count in sorted({sum(basis.sizes[: 1 + len(polynomial)]), sum(basis.sizes)}):
         ridge = tune_ridge(problem, basis.gram, groups, count)
-        num_picked = np.isinf(groups.most[np.unique(groups.index[ridge.kept])]).sum()
-        by_chance = num_picked * math.log(groups.index[count - 1] + 1) / 2
-        if num_picked and ridge.log_evidence > bar + by_chance:
+        num_selected = np.isinf(groups.most[np.unique(groups.index[ridge.kept])]).sum()
+        multiplicity = num_selected * math.log(groups.index[count - 1] + 1) / 2
+        if num_selected and ridge.log_evidence > bar + multiplicity:
             ridges.append(ridge)
     return [basis.fit(ridge) for ridge in ridges]
 
 
 class _Basis:
-    """An intercept, slopes and further candidates, with the products that all their fits share."""
+    """An intercept, slopes and further candidates, with the Gram matrix that all their fits share."""
 
-    def __init__(self, problem: Problem, candidates: Sequence[FeatureSet], sparse: bool, products: Products) -> None:
+    def __init__(self, problem: Problem, candidates: Sequence[FeatureSet], sparse: bool, grams: GramCache) -> None:
         self.problem = problem
         self.candidates = candidates
         self.sparse = sparse
@@ -53,25 +58,25 @@ class _Basis:
         self.terms: list[Term] = [Affine(zeros, zeros), *(candidate.term for candidate in candidates)]
         self.sizes = [len(term.weight) for term in self.terms]
         chosen = [term.products for term in self.terms if isinstance(term, Monomials)]
-        self.gram = products.of(problem, self.terms, (*self.sizes, *chosen))
+        self.gram = grams.of(problem, self.terms, (*self.sizes, *chosen))
 
     def groups(self, pooled: bool) -> Groups:
         problem, num_inputs = self.problem, len(self.problem.inputs)
         sizes = [1, *([1] * num_inputs if self.sparse and num_inputs and not pooled else [num_inputs])]
         for candidate, count in zip(self.candidates, self.sizes[1:], strict=True):
             sizes += [count] if pooled else [candidate.group_size] * (count // candidate.group_size)
-        # With a known variance the target is a logit or a log-scale, where a huge weight is never believable.
-        least = np.full(len(sizes), 0.02 if problem.known_variance else 1e-6)
+        least = np.full(len(sizes), _LEAST_PRECISION_IF_VARIANCE_KNOWN if problem.known_variance else _LEAST_PRECISION)
         most = np.full(len(sizes), math.inf)
-        doubt = np.where(np.array(sizes) > 1, 2.0, 2 + math.log(len(sizes)))
-        least[0] = most[0] = 1e-3
+        # A group needs what AIC asks. A single feature needs more, as it is the best of many.
+        threshold = np.where(np.array(sizes) > 1, 2.0, 2 + math.log(len(sizes)))
+        least[0] = most[0] = _INTERCEPT_PRECISION
         if not self.sparse:
             # Shrinking a treatment's slope biases its effect, so the prior weighs at most one row per input.
             per_row = self.gram[0, 0] / problem.num_rows / problem.variance(self.gram[-1, -1], 0)
-            most[1], doubt[1] = max(per_row * num_inputs, least[1]), 1.0
-        return Groups(np.arange(len(sizes)).repeat(sizes), least, most, doubt)
+            most[1], threshold[1] = max(per_row * num_inputs, least[1]), 1.0
+        return Groups(np.arange(len(sizes)).repeat(sizes), least, most, threshold)
 
-    def plainest(self) -> Ridge:
+    def simplest(self) -> Ridge:
         return tune_ridge(self.problem, self.gram, self.groups(pooled=False), 1 if self.sparse else self.sizes[0])
 
     def fit(self, ridge: Ridge) -> Fit:

@@ -1,4 +1,4 @@
-"""The candidate features of a problem's inputs: monomials, and bends along each input."""
+"""The candidate features of a problem's inputs: monomials, and SiLU units along each single input."""
 
 import math
 from dataclasses import dataclass
@@ -11,10 +11,9 @@ from pyro_causalnf.mechanisms.scalar.terms import HiddenUnits, Monomials, Term
 
 __all__ = ["FeatureSet", "curves", "monomials"]
 
-_UNITS_PER_CURVE = (3, 6, 12, 24)
-_MAX_UNITS = 360
-_MAX_PRODUCTS = 60
-_MAX_INPUTS_FOR_TRIPLES = 4
+_UNITS_PER_CURVE = (3, 6, 12, 24)  # from coarse to fine
+# The time of a fit grows with the square of the number of features.
+_MAX_UNITS, _MAX_PRODUCTS, _MAX_INPUTS_FOR_TRIPLES = 360, 60, 4
 
 
 @dataclass(frozen=True)
@@ -26,7 +25,7 @@ class FeatureSet:
 
 
 def monomials(problem: Problem, residual: Tensor) -> list[FeatureSet]:
-    """Offer squares, products and cubes. `residual` is what a line leaves."""
+    """Return squares, products and cubes. `residual` is what a line leaves."""
     index = torch.arange(len(problem.inputs))
     num_values = problem.num_values
     squares, cubes = (index[num_values > degree].expand(degree, -1) for degree in (2, 3))
@@ -36,12 +35,12 @@ def monomials(problem: Problem, residual: Tensor) -> list[FeatureSet]:
     box = problem.inputs.aminmax(dim=1, keepdim=True)
     return [
         FeatureSet(Monomials(zeros, zeros, factors.contiguous(), *box))
-        for factors in (squares, _promising_pairs(problem, residual), cubes)
+        for factors in (squares, _screened_pairs(problem, residual), cubes)
         if len(zeros := residual.new_zeros(factors.shape[1]))
     ]
 
 
-def _promising_pairs(problem: Problem, residual: Tensor) -> Tensor:
+def _screened_pairs(problem: Problem, residual: Tensor) -> Tensor:
     """List pairs of inputs; if they are many, those whose product best matches the residual."""
     inputs = problem.inputs
     pairs = torch.triu_indices(len(inputs), len(inputs), 1)
@@ -50,12 +49,12 @@ def _promising_pairs(problem: Problem, residual: Tensor) -> Tensor:
     centred = inputs - inputs.mean(1, keepdim=True)
     match = (centred * (problem.weight * residual)) @ centred.T
     size = (centred.square() * problem.weight) @ centred.square().T
-    promise = (match.square() / (size + 1e-12))[pairs[0], pairs[1]]
-    return pairs[:, promise.topk(_MAX_PRODUCTS).indices]
+    strength = (match.square() / (size + 1e-12))[pairs[0], pairs[1]]
+    return pairs[:, strength.topk(_MAX_PRODUCTS).indices]
 
 
 def curves(problem: Problem) -> list[FeatureSet]:
-    """Offer each input bends at several resolutions, as many as the rows can support."""
+    """Return a basis for a smooth curve of each input at several resolutions, as many as the rows can support."""
     inputs, sample, num_values = problem.inputs, problem.sorted_inputs, problem.num_values
     budget = min(_MAX_UNITS / max(int((num_values > 3).sum()), 1), math.sqrt(problem.num_rows))
     offered = []

@@ -11,10 +11,9 @@ from pyro_causalnf.mechanisms.scalar.regressor import Regressor
 from pyro_causalnf.mechanisms.scalar.terms import Affine, HiddenUnits, Monomials, Term
 from pyro_causalnf.observations.sampling import spread_rows
 
-__all__ = ["Fit", "Problem", "average", "charged_dof"]
+__all__ = ["Fit", "Problem", "average", "corrected_dof"]
 
-# A target that its inputs determine still needs a density. Targets are standardised.
-_LEAST_VARIANCE = 1e-14
+_LEAST_VARIANCE = 1e-14  # a standardised target that its inputs determine still needs a density
 
 
 @dataclass(frozen=True)
@@ -62,7 +61,7 @@ class Problem:
 
 @dataclass(frozen=True)
 class Fit:
-    """Terms that start with an `Affine` one, their values on the rows, and their effective number of weights."""
+    """Terms that start with an `Affine` one, their values on the rows, and their effective degrees of freedom."""
 
     terms: Sequence[Term]
     prediction: Tensor
@@ -77,13 +76,13 @@ class Fit:
         return Regressor(_merge([(1.0, term) for term in self.terms]))
 
 
-def charged_dof(dof: float, num_rows: float) -> float:
-    """Inflate an effective number of weights as it nears the number of rows, as the corrected AIC does."""
+def corrected_dof(dof: float, num_rows: float) -> float:
+    """Inflate an effective number of weights as it nears the number of rows, as AICc does (Hurvich and Tsai, 1989)."""
     return dof * num_rows / max(num_rows - dof, num_rows / 100)
 
 
 def average(members: Sequence[tuple[float, Fit]]) -> Fit:
-    """Add up fits, each times its share."""
+    """Return the weighted sum of fits, given as (share, fit) pairs."""
     terms = _merge([(share, term) for share, fit in members for term in fit.terms])
     prediction = torch.stack([share * fit.prediction for share, fit in members]).sum(0)
     return Fit(terms, prediction, sum(share * fit.dof for share, fit in members))

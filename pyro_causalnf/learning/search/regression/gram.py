@@ -1,4 +1,4 @@
-"""The one pass over the rows that all fits with the same features share."""
+"""The weighted Gram matrix of a set of features: the only pass over the rows that a ridge regression needs."""
 
 from collections.abc import Hashable, Sequence
 
@@ -9,30 +9,26 @@ from torch import Tensor
 from pyro_causalnf.learning.search.regression.problem import Problem
 from pyro_causalnf.mechanisms.scalar.terms import Term
 
-__all__ = ["Products"]
+__all__ = ["GramCache"]
 
-_ROWS_PER_BLOCK = 4096
-_FEATURES_PER_PANEL = 48
+_ROWS_PER_BLOCK, _FEATURES_PER_PANEL = 4096, 48  # few enough to stay in the processor's cache
 
 
-class Products:
-    """Sums weighted products over the rows of one matrix of inputs.
-
-    Those among the features are the dear part, and are reused while only the target and the weights' scale change.
-    """
+class GramCache:
+    """Gram matrices for one matrix of inputs, reused while only the target and the scale of the weights change."""
 
     def __init__(self) -> None:
         self._kept: dict[Hashable, tuple[Tensor, Tensor]] = {}
 
     def of(self, problem: Problem, terms: Sequence[Term], name: Hashable) -> np.ndarray:
-        """Return the products of the terms' features and, last, the target. Equal names stand for equal features."""
+        """Return the Gram matrix of the features and, last, the target. Equal names stand for equal features."""
         size, scale = sum(len(term.weight) for term in terms), problem.weight.sum()
         shares, gram = problem.weight / scale, problem.target.new_zeros(size + 1, size + 1)
         if name in self._kept and torch.allclose(self._kept[name][0], shares, rtol=1e-12, atol=0):
             gram[:-1, :-1], starts = self._kept[name][1], [size]
         else:
             starts = list(range(0, size + 1, _FEATURES_PER_PANEL))
-        blocks = (part.split(_ROWS_PER_BLOCK, -1) for part in (problem.inputs, problem.target, shares))
+        blocks = (whole.split(_ROWS_PER_BLOCK, -1) for whole in (problem.inputs, problem.target, shares))
         for inputs, target, share in zip(*blocks, strict=True):
             features, place = target.new_empty(size + 1, len(target)), 0
             for values in [*(term.features(inputs) for term in terms), target[None]]:
