@@ -4,7 +4,9 @@ import hashlib
 import json
 import os
 import secrets
+import shutil
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,20 +20,37 @@ _KEY = "pyro_causalnf"
 
 
 def write_tensor_file(path: Path, record: Mapping[str, Any], tensors: dict[str, Tensor]) -> None:
-    """Write the file whole or not at all: a failure leaves what was at `path` untouched."""
+    """Write the file whole or not at all. It keeps the permissions of a file that it replaces, and follows a link."""
     text = json.dumps(record)
     content = safetensors.torch.save(tensors, {_KEY: text, "sha256": _checksum(text, tensors)})
-    if not path.parent.is_dir():
+    target = path.resolve()
+    if not target.parent.is_dir():
         raise FileNotFoundError(f"Cannot write {str(path)!r}: its folder does not exist.")
-    partial = path.with_name(f".{secrets.token_hex(8)}.partial")
+    if (replaces := target.exists()) and not target.is_file():
+        raise FileExistsError(f"Cannot write {str(path)!r}: it is a folder or a device. Give the name of a file.")
+    partial, mode = target.with_name(f".{secrets.token_hex(8)}.partial"), 0o200 if replaces else 0o666
     try:
-        with partial.open("xb") as file:
+        with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            if replaces:
+                _copy_permissions(target, partial)
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+        partial.replace(target)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _copy_permissions(old: Path, new: Path) -> None:
+    status = old.stat()
+    if (status.st_uid, status.st_gid) != (new.stat().st_uid, new.stat().st_gid):
+        with suppress(PermissionError):
+            os.chown(new, -1, status.st_gid)
+            os.chown(new, status.st_uid, -1)
+    if new.stat().st_gid == status.st_gid:
+        shutil.copystat(old, new)  # with any access control list
+    else:
+        new.chmod(status.st_mode & 0o700)  # the old group's rights must not pass to another
 
 
 def read_tensor_file(path: Path, newest: int | None = None) -> tuple[dict[str, Any], dict[str, Tensor]]:

@@ -1,7 +1,7 @@
 """A structural model that knows the table it was fitted to."""
 
 from collections.abc import Hashable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, Self
 
 import pandas as pd
 import torch
@@ -9,11 +9,12 @@ from torch import Tensor
 
 from pyro_causalnf.graph import CausalGraph
 from pyro_causalnf.interventions import Intervention
-from pyro_causalnf.mechanisms import Mechanism
+from pyro_causalnf.mechanisms import Domain, Equation, Mechanism
 from pyro_causalnf.observations import Observations, chunks
 from pyro_causalnf.scm import StructuralModel
 from pyro_causalnf.tables.frames import Table, to_pandas
 from pyro_causalnf.tables.interventions import Do, read_do
+from pyro_causalnf.tables.recoding import column_for, recoded, remember_columns
 from pyro_causalnf.tables.schema import Schema
 from pyro_causalnf.tables.setup import Setup
 from pyro_causalnf.tables.study import Study
@@ -42,11 +43,40 @@ class TableModel(StructuralModel):
         super().__init__(graph, mechanisms)
         self.schema = schema
         self.setup = setup
+        for node, mechanism in mechanisms.items():
+            remember_columns(mechanism, node, schema.columns)
 
     @property
     def kinds(self) -> dict[Hashable, str]:
         """Each column's kind, as inferred or given."""
         return {column.label: column.kind for column in self.schema.columns.values()}
+
+    def replace(self, name: str, mechanism: Mechanism | Equation, domain: Domain | None = None) -> Self:
+        """Return a model with another mechanism at one node. It shares the rest with this one, which is unchanged.
+
+        A mechanism from another fitted model keeps the meaning of its own labels and its parents'. If its levels or
+        bounds differ from the column's, the new model has the mechanism's.
+
+        Args:
+            name: The node.
+            mechanism: A `Mechanism`, or a function from a dict of the node's parents' values to a distribution.
+            domain: The values that the function's distribution can take. The default is the old mechanism's.
+
+        Raises:
+            ValueError: A mechanism would meet a level of a parent that it was not fitted on.
+
+        >>> import numpy as np, pyro_causalnf as cnf
+        >>> x, noise = np.random.default_rng(0).normal(size=(2, 200))
+        >>> old, new = (cnf.fit(pd.DataFrame({"x": x, "y": x + noise + shift}), [("x", "y")], progress=False)
+        ...             for shift in (0, 10))
+        >>> round(old.replace("y", new.mechanism("y")).sample(500, seed=0).y.mean())
+        10
+        """
+        model = super().replace(name, mechanism, domain)
+        column = column_for(model.mechanism(name), name, self.schema.columns)
+        model.schema = Schema({**self.schema.columns, name: column}, self.schema.backend)
+        model._hold({node: recoded(model.mechanism(node), node, model.schema.columns) for node in self.nodes})
+        return model
 
     def encode(self, data: Table) -> dict[str, Tensor]:
         """Turn a table into the values of the Pyro model's sites. Missing cells and absent columns become NaN."""

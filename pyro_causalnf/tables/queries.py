@@ -98,7 +98,7 @@ def counterfactual(
             results.write(rows, world, (node for node in wanted if node in changing or node in gaps), cells)
             results.witness(world, settings, factual)
     results.warn()
-    return from_pandas(results.merged(frame, cells, wanted, keep_others=outcomes is None), backend_of(data))
+    return from_pandas(results.merged(frame, cells, wanted, keep_others=outcomes is None), backend_of(data), data)
 
 
 def impute(model: TableModel, data: Table, *, num_samples: int | None = None, seed: int | None = None) -> Table:

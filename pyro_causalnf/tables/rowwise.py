@@ -8,6 +8,8 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
+from pyro_causalnf.tables.frames import readable
+
 __all__ = ["per_row", "whole_number"]
 
 
@@ -35,11 +37,11 @@ def per_row(given: Any, index: pd.Index, what: str, by_label: bool = True) -> pd
                 f"The index of {what} does not match the table's, so its entries cannot be paired with rows. "
                 "Give it the table's index, or pass .to_numpy() to pair them by position."
             )
-        return given.reindex(index)
+        given = given.reindex(index)
     if isinstance(given, Tensor):
         given = given.detach().cpu().numpy()
     elif not isinstance(given, pd.Series) and nw.dependencies.is_into_series(given):
         given = nw.from_native(given, series_only=True).to_numpy()
     if np.shape(given) != (len(index),):
         raise ValueError(f"Expected one entry per row ({len(index)}) in {what}, but its shape is {np.shape(given)}.")
-    return pd.Series(given)
+    return readable(pd.Series(given))

@@ -68,8 +68,8 @@ def _parts(record: Any, tensors: Mapping[str, Tensor]) -> tuple[CausalGraph, dic
         str(node): from_record(mechanism, own.get(str(position), {}))
         for position, (node, mechanism) in enumerate(zip(graph.nodes, record["mechanisms"], strict=True))
     }
-    for mechanism, own_record in zip(mechanisms.values(), record["mechanisms"], strict=True):
-        if "learner" not in own_record:
+    for mechanism in mechanisms.values():
+        if record["version"] == 1 and mechanism.learner is None:
             mechanism.learner = Search()  # the only one in format 1
     columns = {str(column.label): column for column in map(column_from_record, record["columns"])}
     return graph, mechanisms, Schema(columns, record["backend"]), Setup(**record["setup"])

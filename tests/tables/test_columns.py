@@ -61,7 +61,7 @@ def test_inferred_kind_bounds_and_atoms(rng, make, kind, bounds, atoms):
 def test_kinds_override_inference():
     assert column([1, 2, 3] * 9, "continuous").kind == "continuous"
     assert column([1, 2, 3] * 9, "integer").kind == "integer"
-    assert column([3, 1, 2] * 9, "categorical").labels == (3, 1, 2)
+    assert column([3, 1, 2] * 9, "categorical").labels == (1, 2, 3)
     assert column(["M", "S", "L"], ["S", "M", "L", "XL"]).labels == ("S", "M", "L")
     assert column([2.5, 3.5, 4.5], Domain(lower=2, upper=5)).domain == Domain(lower=2, upper=5)
 
@@ -104,7 +104,7 @@ def test_a_bad_column_is_named_with_its_cause(values, kind, cause):
 @pytest.mark.parametrize(
     ("values", "doubt"),
     [
-        (["yes", "no", "Yes "], "'yes' and 'Yes '"),
+        (["yes", "no", "Yes "], "'Yes ' and 'yes'"),
         (["café", "cafe\u0301"], "different levels"),
         (["a", "b", "n/a"], "n/a"),
         ([3, 1, 4, 1, 5, 14], "total"),

@@ -1,6 +1,7 @@
 import json
 import os
 import pickle
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -105,3 +106,29 @@ def test_a_failed_save_leaves_the_old_file(chain_model, path, monkeypatch):
     with pytest.raises(TypeError, match="Cannot save node 'a'"):
         chain_model.replace("a", lambda _: dist.Normal(0.0, 1.0)).save(path)
     assert path.read_bytes() == before and list(path.parent.iterdir()) == [path]
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o640, 0o444])
+def test_a_replaced_file_keeps_its_mode_throughout(chain_model, path, monkeypatch, mode):
+    modes, copy = [], shutil.copystat
+    monkeypatch.setattr(shutil, "copystat", lambda old, new: (modes.append(new.stat().st_mode), copy(old, new)))
+    path.chmod(mode)
+    os.utime(path, (0, 0))
+    chain_model.save(path)
+    assert path.stat().st_mode & 0o777 == mode and modes[0] & 0o444 & ~mode == 0 and path.stat().st_mtime > 0
+
+
+def test_saving_follows_a_link(chain_model, path):
+    link = path.with_name("latest")
+    link.symlink_to(path.name)
+    chain_model.save(link)
+    assert link.is_symlink() and cnf.load(path).nodes == chain_model.nodes
+
+
+def test_unused_labels_are_not_saved(tmp_path):
+    names = ["Bo", "Secret", "Al"]
+    data = pd.DataFrame({name: pd.Categorical(["Al", "Bo"] * 9, names, ordered=name == "a") for name in "abc"})
+    model = cnf.fit(data, cnf.CausalGraph(nodes=data.columns), kinds={"c": names}, progress=False)
+    model.save(tmp_path / "model")
+    assert b"Secret" not in (tmp_path / "model").read_bytes()
+    assert_frame_equal(cnf.load(tmp_path / "model").sample(9, seed=0).astype(str), model.sample(9, seed=0).astype(str))

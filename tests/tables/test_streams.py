@@ -5,6 +5,8 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import polars as pl
+import pyarrow as pa
 import pytest
 import torch
 
@@ -49,6 +51,87 @@ def test_a_stream_gives_the_fit_of_the_whole_table(chain, chain_model, parquet):
     for source in (parquet, lambda: (chain[start::3] for start in range(3)), [chain[:10], chain[:0], chain[10:]]):
         model = cnf.fit(source, GRAPH, progress=False)
         assert model.setup.rows == 4000 and gap(model, chain_model, chain[["a", "b", "c"]]) < 0.003
+
+
+@pytest.fixture(scope="module")
+def typed():
+    """A table whose first and second halves hold different labels, and whole and fractional doses."""
+    rng, n = np.random.default_rng(3), 120
+    sizes = np.r_[rng.choice(["S", "M"], 60), rng.choice(["M", "L"], 60)]
+    return pd.DataFrame(
+        {
+            "dose": np.r_[rng.integers(1, 3, 60), rng.choice([0.5, 1], 60)],
+            "size": pd.Categorical(sizes, ["S", "M", "L"], ordered=True),
+            "code": pd.Categorical(np.r_[rng.choice([7, 30], 60), rng.choice([2, 7], 60)]),
+            "flag": rng.random(n) < 0.5,
+            "zip": rng.choice(["01", "1"], n),
+            "late": np.r_[[None] * 60, rng.choice(["u", "v"], 60)],
+            "y": rng.normal(size=n),
+        }
+    )
+
+
+def assert_same_model(source, table, **options):
+    graph = cnf.CausalGraph([("dose", "y")], nodes=table.columns)
+    streamed, whole = (cnf.fit(data, graph, progress=False, **options) for data in (source, table))
+    for node, column in whole.schema.columns.items():
+        found = streamed.schema.columns[node]
+        assert (found.domain, list(map(repr, found.choices))) == (column.domain, list(map(repr, column.choices)))
+    assert gap(streamed, cnf.fit([table], graph, progress=False, **options), table) < 1e-9
+
+
+def halves(table):
+    first, second = table[:60].astype({"dose": int}), table[60:].iloc[:, ::-1]
+    return [
+        half.assign(size=half["size"].cat.remove_unused_categories(), code=half.code.cat.remove_unused_categories())
+        for half in (first, second)
+    ]
+
+
+def test_batches_that_disagree_on_types_categories_and_columns(typed):
+    first, second = halves(typed)
+    assert_same_model([first, second], typed)
+    assert_same_model([second, first.drop(columns="late").assign(unused=[[{}]] * 60)], typed)
+    assert_same_model([pa.record_batch(first), second], typed)
+    polars = [
+        pl.from_pandas(half.drop(columns="code"))
+        for half in (first.astype({"size": str}), second.astype({"size": str}))
+    ]
+    assert_same_model(polars, typed.drop(columns="code").astype({"size": str}))
+
+
+def test_parquet_files_that_disagree(typed, tmp_path):
+    for number, half in enumerate(halves(typed)):
+        half.assign(unused=[[number], "text"][number : number + 1] * 60).to_parquet(tmp_path / f"{number}.parquet")
+    assert_same_model(tmp_path.as_uri(), typed)
+    with pytest.raises(KeyError, match="Did you mean 'dose'"):
+        cnf.fit(tmp_path, [("dosr", "y")])
+
+
+@pytest.mark.parametrize("keys", [["flag", "dose"], ["code", "zip"]])
+def test_hive_partitions_keep_their_types(typed, tmp_path, keys):
+    typed.to_parquet(tmp_path, partition_cols=keys)
+    assert_same_model(tmp_path, typed)
+
+
+def test_an_order_is_kept_or_asked_for(typed, tmp_path):
+    table = typed[["dose", "size", "y"]]
+    enum = pl.from_pandas(table.astype({"size": str})).cast({"size": pl.Enum(["S", "M", "L"])})
+    enum.write_parquet(tmp_path / "polars", partition_by="size")
+    assert_same_model(tmp_path / "polars", table)
+    table.to_parquet(tmp_path / "pandas", partition_cols=["size"])
+    reversed_part = table.assign(size=table["size"].cat.reorder_categories(["L", "M", "S"]))
+    for source in (tmp_path / "pandas", [table[:60], reversed_part[60:]]):
+        with pytest.raises(ValueError, match=r"'size' is ordered.*kinds="):
+            assert_same_model(source, table)
+        assert_same_model(source, table, kinds={"size": ["S", "M", "L"]})
+
+
+def test_the_sample_of_a_stream_does_not_depend_on_its_library(chain):
+    batches = [chain[:2000], chain[2000:]]
+    first = cnf.fit(batches, GRAPH, progress=False)
+    second = cnf.fit([pl.from_pandas(batch.iloc[:, ::-1]) for batch in batches], GRAPH, progress=False)
+    assert gap(first, second, chain) < 1e-9
 
 
 def test_what_only_one_late_row_shows_is_not_missed(rng):

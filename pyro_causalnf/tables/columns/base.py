@@ -2,9 +2,9 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, Self, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -27,7 +27,10 @@ class Column(ABC):
         domain: The encoded values that the node can take.
         span: The least and greatest encoded values in the data.
         shares: The share of rows at each of `domain.levels`.
+        is_coded: Whether the node's values stand for the cells, rather than being the cells.
     """
+
+    is_coded: ClassVar[bool] = True
 
     label: Hashable
     dtype: Any
@@ -39,6 +42,11 @@ class Column(ABC):
     def kind(self) -> str:
         """One of constant, binary, ordinal, categorical, integer and continuous."""
         return {1: "constant", 2: "binary"}.get(len(self.domain.levels), self.domain.kind)
+
+    @property
+    @abstractmethod
+    def choices(self) -> Sequence[Hashable]:
+        """The cell that each level stands for, or nothing if the column has no levels."""
 
     @abstractmethod
     def encode(self, cells: Cells) -> np.ndarray:
@@ -59,3 +67,6 @@ class Column(ABC):
     def readable(self, values: np.ndarray) -> pd.Series:
         """Decode for a user's function or a message, in a dtype on which arithmetic is safe."""
         return pd.Series(self.decode(values), name=self.label)
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self  # it never changes

@@ -1,5 +1,6 @@
 """Discrete columns treated as the paper treats them: spread by uniform noise, and floored on the way out."""
 
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,6 +28,10 @@ class DequantizedColumn(Column):
     @property
     def kind(self) -> str:
         return f"{self.discrete.kind}, dequantized"
+
+    @property
+    def choices(self) -> Sequence[Hashable]:
+        return self.discrete.choices
 
     def encode(self, cells: Cells) -> np.ndarray:
         return self._ranks(cells) + torch.rand(len(cells), dtype=torch.float64, generator=generator()).numpy()

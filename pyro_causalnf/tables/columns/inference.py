@@ -2,6 +2,8 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
+from itertools import compress
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -10,19 +12,20 @@ from pandas.api.types import infer_dtype, is_numeric_dtype
 from pyro_causalnf.errors import listing, unknown
 from pyro_causalnf.mechanisms import Domain
 from pyro_causalnf.tables.columns.base import Column
+from pyro_causalnf.tables.columns.categories import has_own_order, sorted_labels
 from pyro_causalnf.tables.columns.domains import numeric_kind, wide_domain
 from pyro_causalnf.tables.columns.labelled import LabelledColumn
 from pyro_causalnf.tables.columns.numeric import NumericColumn, is_whole, number_dtype, to_numbers
 from pyro_causalnf.tables.columns.screening import screen_identifier, screen_text, screen_total
 
-__all__ = ["MAX_LEVELS", "Kind", "impossible", "infer_column"]
+__all__ = ["MAX_LEVELS", "NUMBERS", "Kind", "impossible", "infer_column"]
 
 Kind = str | Sequence[Hashable] | Domain
 """A kind's name, the levels of an ordinal column in their order, or a numeric column's whole `Domain`."""
 
 MAX_LEVELS = 200
 _KINDS = ("continuous", "integer", "binary", "ordinal", "categorical")
-_NUMBERS = ("integer", "floating", "mixed-integer-float", "decimal")
+NUMBERS = ("integer", "floating", "mixed-integer-float", "decimal")
 _TIMES = ("datetime64", "datetime", "date", "timedelta64", "timedelta", "time", "period")
 
 
@@ -51,7 +54,7 @@ def infer_column(cells: pd.Series, kind: Kind | None = None, repeats: np.ndarray
         )
     if content == "complex":
         raise TypeError(f"Column {label!r} holds complex numbers. Give their two parts a column each.")
-    holds_numbers = is_numeric_dtype(cells.dtype) or content in _NUMBERS
+    holds_numbers = is_numeric_dtype(cells.dtype) or content in NUMBERS
     wants_numbers = kind in ("continuous", "integer") or isinstance(kind, Domain)
     wants_labels = kind == "categorical" or isinstance(kind, list | tuple)
     infer = _numeric if wants_numbers or (holds_numbers and not wants_labels) else _labelled
@@ -118,31 +121,39 @@ def _labelled(cells: pd.Series, kind: Kind | None, repeats: np.ndarray) -> Colum
         positions, distinct = pd.factorize(cells)
     except (TypeError, NotImplementedError):
         raise TypeError(f"Column {label!r} holds lists or other nested values. Give each its own column.") from None
-    seen, counts = distinct.tolist(), _tally(positions, repeats)
+    # In an Arrow column, NaN is a value apart from null.
+    tally = dict(
+        compress(zip(distinct.tolist(), _tally(positions, repeats), strict=True), pd.notna(np.asarray(distinct)))
+    )
+    seen = sorted_labels(tally)
     if kind is None and not isinstance(dtype, pd.CategoricalDtype):
-        screen_text(label, seen, counts)
+        screen_text(label, seen, np.array([tally[level] for level in seen]))
     _check_level_count(label, len(seen))
     order = _order(label, seen, dtype, kind)
-    # Unordered levels are coded by first appearance, which renaming or reordering them leaves alone.
-    count_of = dict(zip(seen, (counts / counts.sum()).tolist(), strict=True))
-    labels = tuple(seen if order is None else [seen[seen.index(level)] for level in order if level in count_of])
+    labels = tuple(seen if order is None else [seen[seen.index(level)] for level in order if level in tally])
+    shares = np.array([tally[level] for level in labels]) / sum(tally.values())
+    if isinstance(dtype, pd.CategoricalDtype) and not has_own_order(dtype):
+        dtype = pd.CategoricalDtype(list(labels), dtype.ordered and order is not None)
     domain = Domain("categorical" if order is None else "ordinal", levels=tuple(map(float, range(len(labels)))))
-    return LabelledColumn(label, dtype, domain, (0, len(labels) - 1), tuple(map(count_of.__getitem__, labels)), labels)
+    return LabelledColumn(label, dtype, domain, (0, len(labels) - 1), tuple(shares.tolist()), labels)
 
 
-def _order(label: Hashable, seen: list, dtype: object, kind: Kind | None) -> list | None:
+def _order(label: Hashable, seen: list, dtype: Any, kind: Kind | None) -> list | None:
     """The levels from lowest to highest, or None if they have no order."""
     if isinstance(kind, list | tuple):
         if absent := [level for level in seen if level not in kind]:
             raise ValueError(f"Column {label!r} holds {listing(absent)}, which its list of levels lacks.")
         return list(dict.fromkeys(kind))
-    if isinstance(dtype, pd.CategoricalDtype):
-        ordered = len(seen) <= 2 or kind == "ordinal" or (dtype.ordered and kind != "categorical")
-        return dtype.categories.tolist() if ordered else None
-    if len(seen) <= 2:
-        return sorted(seen, key=lambda level: (str(type(level)), level))
+    is_ordered = getattr(dtype, "ordered", False) and kind != "categorical"
+    remedy = f"List the levels, lowest first: kinds={{{label!r}: {seen}}}."
+    if has_own_order(dtype):
+        return dtype.categories.tolist() if len(seen) <= 2 or kind == "ordinal" or is_ordered else None
+    if is_ordered and len(seen) > 1:
+        raise ValueError(f"Column {label!r} is ordered, but its batches or folders do not settle the order. {remedy}")
+    if len(seen) <= 2 or (kind == "ordinal" and infer_dtype(seen) in NUMBERS):
+        return seen
     if kind == "ordinal":
-        raise ValueError(f"Column {label!r} has no order. List the levels, lowest first: kinds={{{label!r}: {seen}}}.")
+        raise ValueError(f"Column {label!r} has no order. {remedy}")
     return None
 
 

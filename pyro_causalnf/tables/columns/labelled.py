@@ -24,6 +24,10 @@ class LabelledColumn(Column):
 
     labels: tuple[Hashable, ...] = ()
 
+    @property
+    def choices(self) -> tuple[Hashable, ...]:
+        return self.labels
+
     def encode(self, cells: Cells) -> np.ndarray:
         positions, distinct = pd.factorize(cells)
         codes = map(self._code, distinct.tolist())
@@ -39,7 +43,9 @@ class LabelledColumn(Column):
     def describe(self) -> str:
         return listing(self.labels, limit=6)
 
-    def _code(self, label: Hashable) -> int:
+    def _code(self, label: Hashable) -> float:
+        if pd.isna(label):  # in an Arrow column, NaN is a value apart from null
+            return np.nan
         # Survey codes are often stored as text, so 1 may name the level "1".
         code = self._codes.get(label, self._codes.get(str(label)))
         if code is None:

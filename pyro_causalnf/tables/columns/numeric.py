@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 from pandas.api.types import is_bool_dtype, is_numeric_dtype
 
 from pyro_causalnf.errors import listing
@@ -76,6 +77,12 @@ def _narrowed(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
 class NumericColumn(Column):
     """A column whose encoded values are its own, in the data's units."""
 
+    is_coded = False
+
+    @property
+    def choices(self) -> list[float]:
+        return list(map(bool if is_bool_dtype(self.dtype) else float, self.domain.levels))
+
     def encode(self, cells: Cells) -> np.ndarray:
         values = to_numbers(cells, self.label)
         return self._snapped(values) if self.domain.levels else values
@@ -102,7 +109,7 @@ class NumericColumn(Column):
     def describe(self) -> str:
         domain = self.domain
         if domain.levels:
-            return listing(self._choices(), limit=6)
+            return self._listed(limit=6)
         parts = [f"{self.span[0]:.4g} to {self.span[1]:.4g}"]
         for bound, word in ((domain.lower, "at least"), (domain.upper, "at most")):
             if math.isfinite(bound):
@@ -111,17 +118,16 @@ class NumericColumn(Column):
             parts.append(f"mass at {listing(map(_plain, domain.atoms))}")
         return "; ".join(parts)
 
-    def _choices(self) -> list[float]:
-        return list(map(bool if is_bool_dtype(self.dtype) else _plain, self.domain.levels))
+    def _listed(self, limit: int = 20) -> str:
+        return listing(self.choices if is_bool_dtype(self.dtype) else map(_plain, self.choices), limit)
 
     def _snapped(self, values: np.ndarray) -> np.ndarray:
-        levels = np.array(self.domain.levels)
-        nearest = levels[np.searchsorted((levels[1:] + levels[:-1]) / 2, values)]
+        nearest = np.take(self.domain.levels, self.domain.codes(torch.from_numpy(values)).numpy())
         tolerance = np.where(nearest == np.rint(nearest), 0, _LEVEL_TOLERANCE * np.abs(nearest))
         if (unseen := np.abs(values - nearest) > tolerance).any():
             raise ValueError(
                 f"Column {self.label!r} is {self.kind} and cannot be {_plain(values[unseen][0])}. Valid choices: "
-                f"{listing(self._choices())}. If other values can occur, fit with kinds={{{self.label!r}: 'integer'}} "
+                f"{self._listed()}. If other values can occur, fit with kinds={{{self.label!r}: 'integer'}} "
                 "or 'continuous'."
             )
         return np.where(np.isnan(values), np.nan, nearest)

@@ -1,7 +1,7 @@
 """Columns as JSON. The keys here are part of the saved format."""
 
 from collections.abc import Hashable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
@@ -20,11 +20,16 @@ __all__ = ["column_from_record", "column_to_record"]
 def column_to_record(column: Column) -> dict[str, Any]:
     """Describe a column in JSON's types."""
     if isinstance(column, DequantizedColumn):
-        return column_to_record(column.discrete) | {"dequantized": True}
+        return column_to_record(replace(column.discrete, label=column.label)) | {"dequantized": True}
+    dtype = column.dtype
+    if isinstance(dtype, pd.CategoricalDtype):
+        # Unused categories may name the records that were filtered out of the table.
+        is_used = [category in column.choices for category in dtype.categories]
+        dtype = pd.CategoricalDtype(dtype.categories[is_used], dtype.ordered)
     try:
-        record = {"label": _write_label(column.label), "dtype": _write_dtype(column.dtype)}
-        if isinstance(column, LabelledColumn):
-            record["labels"] = list(map(_write_label, column.labels))
+        record = {"label": _write_label(column.label), "dtype": _write_dtype(dtype)}
+        if column.is_coded:
+            record["labels"] = list(map(_write_label, column.choices))
         _read_dtype(record["dtype"])  # never write what cannot be read back
     except (TypeError, ValueError) as error:
         raise TypeError(f"Cannot save column {column.label!r}: {error}") from None
