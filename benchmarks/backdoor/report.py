@@ -8,7 +8,7 @@ import pandas as pd
 import torch
 
 from benchmarks.study import ROOT, markdown, write_sections
-from pyro_causalnf.estimators.backdoor.descent import Descent
+from pyro_causalnf.estimators.backdoor.training import Schedule
 
 __all__ = ["contact_sheet", "encoder_variants", "mean_error", "publish_tables", "save_figure"]
 
@@ -21,7 +21,7 @@ def encoder_variants(vba, x, y, steps=1500, refine_steps=100):
     """From a fit with `simulate=False, refine_steps=0`, yield four estimators that differ only in the encoder."""
     simulated, flat = copy.deepcopy(vba), torch.as_tensor(x, dtype=torch.float64).reshape(len(x), -1)
     torch.manual_seed(0)
-    simulated.encoder = simulated.simulated_encoder("auto", flat, Descent(steps))
+    simulated.encoder = simulated.simulated_encoder("auto", flat, Schedule(steps))
     for name, variant in [("observed rows", vba), ("simulated rows", simulated)]:
         yield name, variant
         yield f"{name}, then phase two", variant.refine(x=x, y=y, steps=refine_steps)

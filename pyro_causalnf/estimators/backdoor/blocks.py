@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ __all__ = ["Block", "as_rows", "paired"]
 
 # Covariances take memory in proportion to the square of this.
 _MAX_COLUMNS = 4096
+# A bound is real if this share of the rows lie within half a standard deviation of it.
 _CROWD = 0.02
 
 
@@ -49,6 +50,9 @@ class Block:
             )
         return cls(rows, tuple(tensor.shape[1:]), tuple(map(_domain, rows.cpu().numpy().T)))
 
+    def __getitem__(self, rows: Tensor) -> "Block":
+        return replace(self, rows=self.rows.index_select(0, rows))
+
     def beside(self, other: "Block") -> "Block":
         """Join the columns of two blocks."""
         domains = self.domains + other.domains
@@ -66,7 +70,7 @@ class Block:
                 room = torch.minimum(column - domain.lower, domain.upper - column)
                 domain = domain if (room < column.std() / 2).double().mean() > _CROWD else Domain()
             domains.append(domain)
-        return Block(self.rows, self.shape, tuple(domains))
+        return replace(self, domains=tuple(domains))
 
     def as_latent(self, most_levels: int) -> "Block":
         """Make every column a set of levels or a whole line, since prior and encoder must agree on their support."""
@@ -75,7 +79,7 @@ class Block:
             if domain.discrete and not domain.levels and len(levels := column.unique()) <= most_levels:
                 domain = Domain("ordinal", levels=tuple(levels.tolist()))
             domains.append(domain if domain.levels else Domain())
-        return Block(self.rows, self.shape, tuple(domains))
+        return replace(self, domains=tuple(domains))
 
 
 def as_rows(name: str, given: Any, shape: Sequence[int], device: torch.device) -> Tensor:

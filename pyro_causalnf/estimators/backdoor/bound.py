@@ -11,15 +11,17 @@ from pyro import poutine
 from torch import Tensor
 
 from pyro_causalnf.errors import warn
+from pyro_causalnf.estimators.backdoor.parts import Part
 from pyro_causalnf.observations import chunks
 from pyro_causalnf.tables.rowwise import whole_number
 
-__all__ = ["IMPOSSIBLE", "Bound", "bound_loss", "evaluate_bound", "rows_at_once"]
+__all__ = ["IMPOSSIBLE", "Bound", "bound_loss", "evaluate_bound", "rows_at_once", "scores"]
 
 Program = Callable[[Tensor, Tensor], object]
 
 # Stands for a log-density of minus infinity, which would make means and gradients useless.
 IMPOSSIBLE = -1e9
+# Fewer effective draws than this, in more than this share of the rows, earn a warning.
 _COLLAPSED_SAMPLES = 3
 _TOLERATED_SHARE = 0.01
 
@@ -35,6 +37,9 @@ class Bound:
         log_likelihood: The mean of log p(y | x, z), its second.
         entropy: The mean of -log q(z | x, y), its third.
         num_samples: K.
+
+    >>> Bound(*torch.tensor([[-1.0], [50], [-2], [-3], [3.5]]), num_samples=100).elbo
+    tensor([-1.5000])
     """
 
     log_prob: Tensor
@@ -67,19 +72,27 @@ class Bound:
             )
 
 
-def rows_at_once(width: int) -> int:
-    """Say how many rows of `width` numbers to put through the parts together."""
-    return max(min(2**20 // width, 2**14), 1)
+def rows_at_once(part: Part) -> int:
+    """Say how many rows to put through a part together, so that they stay in the processor's cache."""
+    return max(min(2**20 // (part.features + part.context_features), 2**14), 1)
 
 
 @torch.no_grad()
-def evaluate_bound(model: Program, guide: Program, x: Tensor, y: Tensor, num_samples: int, capacity: int) -> Bound:
-    """Accumulate the bound, holding no more than `capacity` draws of z at a time."""
+def scores(part: Part, value: Tensor, context: Tensor) -> Tensor:
+    """Return each row's log-density, in bounded memory."""
+    total = value.new_empty(len(value))
+    for rows in chunks(len(value), rows_at_once(part)):
+        total[rows] = part.log_prob(value[rows], context[rows])
+    return total
+
+
+@torch.no_grad()
+def evaluate_bound(draw: Callable[[slice, int], Tensor], x: Tensor, num_samples: int, capacity: int) -> Bound:
+    """Accumulate the bound, `capacity` draws at a time. `draw(rows, count)` stacks the log weights' three terms."""
     powers, terms = x.new_full((2, len(x)), -torch.inf), x.new_zeros(3, len(x))
     for rows in chunks(len(x), capacity // num_samples):
         for draws in chunks(num_samples, capacity):
-            with poutine.block():
-                drawn, _ = _terms(model, guide, x[rows], y[rows], draws.stop - draws.start)
+            drawn = draw(rows, draws.stop - draws.start)
             log_weights = drawn.sum(0)
             powers[:, rows] = powers[:, rows].logaddexp(torch.stack([log_weights, 2 * log_weights]).logsumexp(1))
             terms[:, rows] += drawn.sum(1) / num_samples
@@ -88,27 +101,26 @@ def evaluate_bound(model: Program, guide: Program, x: Tensor, y: Tensor, num_sam
 
 
 def bound_loss(model: Program, guide: Program, x: Tensor, y: Tensor, num_samples: int = 5) -> Tensor:
-    """A loss for `SVI`: minus the mean K-sample bound, with an unbiased gradient for discrete z too.
+    """Return minus the mean K-sample bound: a loss for `SVI`, with an unbiased gradient for discrete z too.
 
     Draws that cannot be reparametrised get the score-function term of VIMCO (Mnih and Rezende, 2016), in which each
     draw's baseline is the bound with that draw's log weight replaced by the mean of the others.
+
+    >>> from pyro_causalnf import VariationalBackdoor
+    >>> x, y, z = torch.randn(3, 100, 2)
+    >>> vba = VariationalBackdoor().fit(x=x, y=y, z=z)
+    >>> loss = pyro.infer.SVI(vba.model, vba.guide, pyro.optim.Adam({"lr": 1e-3}), bound_loss).step(x, y)
     """
-    terms, reparametrised = _terms(model, guide, x, y, whole_number(num_samples, "num_samples", least=2))
-    log_weights = terms.sum(0).clamp(min=IMPOSSIBLE)
-    total = log_weights.logsumexp(0)
-    if not reparametrised:
-        fixed, is_own = log_weights.detach(), torch.eye(num_samples, dtype=torch.bool, device=x.device)[..., None]
-        stand_in = (fixed.sum(0) - fixed) / (num_samples - 1)
-        advantage = total.detach() - torch.where(is_own, stand_in, fixed[:, None]).logsumexp(0)
-        total = total - (advantage * (terms[2] - terms[2].detach())).sum(0)
-    return math.log(num_samples) - total.mean()
-
-
-def _terms(model: Program, guide: Program, x: Tensor, y: Tensor, count: int) -> tuple[Tensor, bool]:
-    """Stack the three terms of the log weight for `count` draws, and say whether gradients pass through z."""
-    with pyro.plate("draws", count, dim=-2):
+    with pyro.plate("draws", whole_number(num_samples, "num_samples", least=2), dim=-2):
         proposal = poutine.trace(guide).get_trace(x, y)
         joint = poutine.trace(poutine.replay(model, proposal)).get_trace(x, y)
     sites: tuple[Any, ...] = joint.nodes["z"], joint.nodes["y"], proposal.nodes["z"]
     prior, likelihood, proposed = (site["fn"].log_prob(site["value"]) for site in sites)
-    return torch.stack([prior, likelihood, -proposed]), sites[2]["fn"].has_rsample
+    log_weights = (prior + likelihood - proposed).clamp(min=IMPOSSIBLE)
+    total = log_weights.logsumexp(0)
+    if not sites[2]["fn"].has_rsample:
+        fixed, is_own = log_weights.detach(), torch.eye(num_samples, dtype=torch.bool, device=x.device)[..., None]
+        stand_in = (fixed.sum(0) - fixed) / (num_samples - 1)
+        advantage = total.detach() - torch.where(is_own, stand_in, fixed[:, None]).logsumexp(0)
+        total = total + (advantage * (proposed - proposed.detach())).sum(0)
+    return math.log(num_samples) - total.mean()

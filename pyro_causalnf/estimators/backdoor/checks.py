@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from pyro_causalnf.errors import warn
-from pyro_causalnf.estimators.backdoor.parts import Chain, LinearGaussian
-from pyro_causalnf.estimators.backdoor.parts.base import Scaling, join
+from pyro_causalnf.estimators.backdoor.parts.base import Scaling
 from pyro_causalnf.estimators.backdoor.parts.linear import correlation
 
 __all__ = ["leaves_structure", "warn_if_no_overlap"]
@@ -16,27 +15,26 @@ __all__ = ["leaves_structure", "warn_if_no_overlap"]
 _FALSE_ALARMS = 0.001
 _MAX_PAIRED_INPUTS = 128
 _RANK_KNOTS = 127
+# The variance of a prediction, in noise variances, beyond which it is extrapolation.
 _MAX_LEVERAGE = 10.0
 
 
-@torch.no_grad()
-def leaves_structure(part: LinearGaussian | Chain, value: Tensor, context: Tensor, most_rows: int) -> bool:
-    """Test whether each column's noise is standard normal and independent of the columns that the part reads.
+def leaves_structure(noise: Tensor, columns: Tensor) -> bool:
+    """Test whether an autoregression's noise is standard normal and independent of the columns that were read.
 
-    These are smooth tests on cosines of ranks. Using at most `most_rows` lets faults too small to matter pass.
+    These are Neyman's smooth tests, on cosines of ranks. `columns` has the context's first, and rows on its last axis.
     """
-    rows = torch.randperm(len(value), device=value.device)[:most_rows]
-    value, context = value[rows], context[rows]
-    noise = part.noise(value, context)
+    rows, context = len(noise), len(columns) - noise.shape[1]
     # On the rows that a part was fitted to, its noise comes out too narrow if they are few.
     noise = _cosines(torch.special.ndtr(noise / noise.std(0).clamp(min=1e-6)).T.float(), 8)
-    inputs = _cosines(_ranks(join(context, value).T.contiguous()), 6)
+    knots = columns[:, :_RANK_KNOTS].contiguous().sort().values
+    inputs = _cosines(((torch.searchsorted(knots, columns.contiguous()) + 0.5) / (knots.shape[1] + 1)).float(), 6)
     inputs = torch.nn.functional.normalize(inputs - inputs.mean(-1, keepdim=True), dim=-1, eps=1e-2)
-    is_read = torch.ones(len(noise), len(inputs), device=value.device).tril(context.shape[1] - 1).bool()
-    statistics = [noise.sum(-1) / len(rows) ** 0.5, torch.einsum("ikn,jln->ijkl", noise[:, :3], inputs)[is_read]]
-    if context.shape[1] <= _MAX_PAIRED_INPUTS:
+    is_read = torch.ones(len(noise), len(inputs), device=noise.device).tril(context - 1).bool()
+    statistics = [noise.sum(-1) / rows**0.5, torch.einsum("ikn,jln->ijkl", noise[:, :3], inputs)[is_read]]
+    if context <= _MAX_PAIRED_INPUTS:
         # A product of two inputs can hide from both.
-        trends = inputs[: context.shape[1], 0]
+        trends = inputs[:context, 0]
         norms = (trends.square() @ trends.square().T).sqrt().clamp(min=1e-12)
         statistics += [(trends * column) @ trends.T / norms for column in noise[:, 0]]
     squares = torch.cat([statistic.flatten() for statistic in statistics]).square()
@@ -58,11 +56,6 @@ def warn_if_no_overlap(context: Tensor, treatments: int) -> None:
         )
 
 
-def _ranks(columns: Tensor) -> Tensor:
-    knots = columns[:, :_RANK_KNOTS].sort().values
-    return (torch.searchsorted(knots, columns) + 0.5) / (knots.shape[1] + 1)
-
-
 def _cosines(uniform: Tensor, count: int) -> Tensor:
-    orders = torch.arange(1, count + 1, device=uniform.device)[:, None]
+    orders = torch.arange(1, count + 1).to(uniform)[:, None]
     return (math.pi * orders * uniform[:, None]).cos_().mul_(2**0.5)

@@ -10,9 +10,9 @@ from torch.distributions import Distribution
 
 from pyro_causalnf.errors import listing
 from pyro_causalnf.estimators.backdoor.cells import as_series, fixed_values, observed_values
-from pyro_causalnf.estimators.backdoor.descent import Descent
 from pyro_causalnf.estimators.backdoor.parts import LinearGaussian, Part
 from pyro_causalnf.estimators.backdoor.program import BackdoorProgram
+from pyro_causalnf.estimators.backdoor.training import Schedule
 from pyro_causalnf.graph.condensation import reachable
 from pyro_causalnf.mechanisms.scalar.distribution import MonotoneDistribution
 from pyro_causalnf.mechanisms.scalar.levels import UnorderedLevels
@@ -68,7 +68,7 @@ def marginal_log_prob(
             return as_series(decoder.log_prob(y, x).detach(), data)
         program = BackdoorProgram()
         program.prior, program.decoder = LinearGaussian(len(decoder.latent), 0).to(model.device), decoder
-        program.encoder = program.simulated_encoder("auto", x, Descent(_ENCODER_STEPS))
+        program.encoder = program.simulated_encoder("auto", x, Schedule(_ENCODER_STEPS))
         bound = program.evaluate(x, y, num_samples)
     bound.warn_if_collapsed()
     return as_series(bound.log_prob, data)

@@ -41,6 +41,11 @@ class TableBackdoor:
         treatments: The columns that make up x.
         outcomes: Those of y.
         adjustment_set: Those of z.
+
+    >>> table = pd.DataFrame(torch.randn(100, 3).numpy(), columns=["age", "t", "y"])
+    >>> fitted = fit_backdoor(table, [("age", "t"), ("age", "y"), ("t", "y")], "t", "y")
+    >>> fitted.log_prob(table, do={"t": 1.0}).shape, fitted.sample(5, do={"t": 1.0}).shape
+    ((100,), (5, 1))
     """
 
     estimator: VariationalBackdoor
@@ -72,7 +77,7 @@ class TableBackdoor:
         return as_series(self.estimator.observational_log_prob(y, x), data)
 
     def sample(self, n: int, do: Do, *, seed: int | None = None) -> Table:
-        """Draw `n` rows of the outcomes under an intervention on all treatments."""
+        """Return a table of `n` draws of the outcomes under an intervention on all treatments."""
         y = self.estimator.sample(
             self._settings(do, pd.RangeIndex(whole_number(n, "n", least=1)), by_label=False), seed=seed
         )
@@ -88,7 +93,7 @@ class TableBackdoor:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], **own_parts: Any) -> Self:
-        """Read what `save` wrote. `own_parts` is as for `VariationalBackdoor.load`."""
+        """Return what `save` wrote. `own_parts` is as for `VariationalBackdoor.load`."""
         record, tensors = read_record(path)
         if not (table := record.get("table")):
             raise ValueError(f"{os.fspath(path)!r} was fitted on arrays. Read it with VariationalBackdoor.load.")
@@ -121,7 +126,9 @@ def fit_backdoor(
     estimator: VariationalBackdoor | None = None,
     **options: Any,
 ) -> TableBackdoor:
-    """Fit variational backdoor adjustment to a table. Only the treatments, outcomes and adjustment set are modelled.
+    """Fit variational backdoor adjustment (Israel, Grover and Van den Broeck, 2023) and return a `TableBackdoor`.
+
+    Only the treatments, the outcomes and the adjustment set are modelled.
 
     Args:
         data: A pandas or Polars DataFrame. Nodes that have no column count as unobserved.

@@ -24,14 +24,23 @@ def model(x, y):
         pyro.sample("y", decoder(x, pyro.sample("z", PRIOR)), obs=y)
 
 
-def guide_with(logits, seen=None):
+def guide_with(logits):
     def guide(x, y):
         with pyro.plate("rows", len(x), dim=-1):
-            z = pyro.sample("z", Bernoulli(logits=logits).to_event(1))
-        if seen is not None:
-            seen.append(z.shape[:-1].numel())
+            pyro.sample("z", Bernoulli(logits=logits).to_event(1))
 
     return guide
+
+
+def bound_of(count, seen, **options):
+    (x, y), proposal = rows(count), Bernoulli(logits=LOGITS).to_event(1)
+
+    def draw(rows, draws):
+        z = proposal.sample((draws, len(x[rows])))
+        seen.append(z.shape[:-1].numel())
+        return torch.stack([PRIOR.log_prob(z), decoder(x[rows], z).log_prob(y[rows]), -proposal.log_prob(z)])
+
+    return evaluate_bound(draw, x, **options)
 
 
 def rows(count):
@@ -57,7 +66,7 @@ def test_the_gradient_through_discrete_z_matches_enumeration(draws):
 
 def test_many_draws_are_taken_in_bounded_pieces_and_converge():
     seen = []
-    bound = evaluate_bound(model, guide_with(LOGITS, seen), *rows(2), num_samples=50_000, capacity=4000)
+    bound = bound_of(2, seen, num_samples=50_000, capacity=4000)
     prior, likelihood, proposal = enumerated(LOGITS)
     assert max(seen) <= 4000 and sum(seen) == 100_000
     assert bound.log_prob.tolist() == pytest.approx([(prior + likelihood).logsumexp(0).item()] * 2, abs=0.02)
@@ -66,5 +75,5 @@ def test_many_draws_are_taken_in_bounded_pieces_and_converge():
 
 
 def test_the_standard_error_matches_the_spread_over_repeats():
-    bound = evaluate_bound(model, guide_with(LOGITS), *rows(2000), num_samples=100, capacity=50_000)
+    bound = bound_of(2000, [], num_samples=100, capacity=50_000)
     assert bound.standard_error.mean().item() == pytest.approx(bound.log_prob.std().item(), rel=0.06)

@@ -8,9 +8,9 @@ from scipy import stats
 
 import pyro_causalnf as cnf
 from pyro_causalnf.estimators.backdoor.blocks import Block
-from pyro_causalnf.estimators.backdoor.descent import Descent
 from pyro_causalnf.estimators.backdoor.parts import Mixture
 from pyro_causalnf.estimators.backdoor.selection import PartFit
+from pyro_causalnf.estimators.backdoor.training import Schedule
 
 pytestmark = pytest.mark.filterwarnings("ignore::pyro_causalnf.CausalWarning")
 
@@ -20,7 +20,7 @@ TRUTH = stats.norm.logpdf(DATA["y"], DATA["x"], 5**0.5).sum(1)
 
 
 def fitted_part(form, value, context):
-    return PartFit("decoder", Block.read("y", value), Block.read("x", context), Descent(30)).run(form)
+    return PartFit("decoder", Block.read("y", value), Block.read("x", context), Schedule(30)).run(form)
 
 
 @pytest.mark.parametrize("form", ["linear", "mechanisms", "mixture", "flow", "mlp", "vae"])

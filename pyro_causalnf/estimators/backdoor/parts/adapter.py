@@ -22,6 +22,9 @@ class Adapter(Part):
 
     That covers `CausalFlow`, Pyro's conditional distributions and transforms, zuko's flows, modules and functions.
     The wrapped object sees flat rows in the data's own units, in the dtype of its weights.
+
+    >>> Adapter(lambda context: Normal(2 * context, 1.0), 3, 3)(torch.zeros(5, 3)).sample().shape
+    torch.Size([5, 3])
     """
 
     learning_rate = 5e-3
@@ -73,9 +76,8 @@ class Adapter(Part):
         elif arguments:
             raise TypeError(f"A {type(distribution).__name__} reads no context, so it can only be the prior.")
         if isinstance(distribution, Transform):
-            distribution = TransformedDistribution(
-                Independent(Normal(context.new_zeros(self.features), 1.0), 1), distribution
-            )
+            noise = Independent(Normal(context.new_zeros(self.features), 1.0), 1)
+            distribution = TransformedDistribution(noise, distribution)
         if not isinstance(distribution, Distribution):
             raise TypeError(f"{self.describe()} must give a distribution, but gave a {type(distribution).__name__}.")
         if not distribution.event_shape and distribution.batch_shape[-1:] in ((), (self.features,)):

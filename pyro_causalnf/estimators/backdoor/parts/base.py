@@ -1,16 +1,21 @@
-"""What every part does: score and draw a vector given a context vector."""
+"""Vector-valued mechanisms that read their parents as one context vector."""
 
-import inspect
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Self
+from typing import ClassVar
 
 import torch
-from pyro.distributions import TorchDistribution
+from pyro.distributions import ImproperUniform, TorchDistribution
 from torch import Tensor, nn
 from torch.distributions import constraints
 
-__all__ = ["CACHED_ROWS", "Part", "Scaling", "join", "under"]
+from pyro_causalnf.mechanisms import Domain, Mechanism, Values
+from pyro_causalnf.saving import from_record, to_record
+from pyro_causalnf.scm import StructuralModel
+from pyro_causalnf.scm.evaluator import Source
+from pyro_causalnf.seeding import normal
+
+__all__ = ["CACHED_ROWS", "Given", "Part", "Scaling", "from_draws", "join"]
 
 # Passes over many rows take them in pieces that fit the processor's cache.
 CACHED_ROWS = 1024
@@ -22,36 +27,46 @@ def join(*blocks: Tensor) -> Tensor:
     return torch.cat([block.expand(*shape, -1) for block in blocks], -1)
 
 
-def under(prefix: object, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Pick out the tensors that are named `prefix/...`, under the rest of their names."""
-    return {key.removeprefix(f"{prefix}/"): tensor for key, tensor in tensors.items() if key.startswith(f"{prefix}/")}
+def from_draws(scm: StructuralModel, shape: torch.Size) -> Source:
+    """Draw each node from its distribution. Unlike `simulate`, this needs no noise rule, which users' parts lack."""
+    return lambda node, world, _: scm.mechanism(node)(world).expand(shape).sample()
 
 
-class Part(nn.Module, ABC):
-    """A distribution over `features` numbers given `context_features` others, all float64 in the data's own units.
+class Part(Mechanism):
+    """A `Mechanism` of `features` numbers given `context_features` others, all float64 in the data's own units.
 
-    Calling it on a context gives a Pyro distribution. A prior is a part whose context is empty.
+    The context is its parents' values side by side, and a prior's is empty. Calling a part on a dict of the parents, or
+    on the context itself, returns a Pyro distribution. A subclass writes `log_prob` and `sample`.
+
+    >>> class Shift(Part):
+    ...     def log_prob(self, value, context):
+    ...         return torch.distributions.Normal(context, 1.0).log_prob(value).sum(-1)
+    ...     def sample(self, context, shape):
+    ...         return context + torch.randn(*shape, self.features)
+    >>> Shift(2, 2)(torch.zeros(5, 2)).sample().shape
+    torch.Size([5, 2])
     """
 
     has_rsample = False
     learning_rate = 2e-3
     batch_size = 128
+    saved_attributes: ClassVar[tuple[str, ...]] = ("saved_weights",)
+    to_record, from_record = to_record, staticmethod(from_record)
     _anchor: Tensor
 
     def __init__(self, features: int, context_features: int) -> None:
-        super().__init__()
-        self.features = features
-        self.context_features = context_features
-        # Follows `to(device)`, even in a part that has no weights.
+        super().__init__(["context"] if context_features else [], Domain(shape=(features,)))
+        self.features, self.context_features = features, context_features
+        # An empty context that follows `to(device)`, even in a part that has no weights.
         self.register_buffer("_anchor", torch.empty(0, dtype=torch.bool), persistent=False)
 
     @abstractmethod
     def log_prob(self, value: Tensor, context: Tensor) -> Tensor:
-        """Score rows. The batch shapes of the two arguments broadcast."""
+        """Return each row's log-density. The batch shapes of the two arguments broadcast."""
 
     @abstractmethod
     def sample(self, context: Tensor, shape: torch.Size) -> Tensor:
-        """Draw rows of batch shape `shape`, to which the context's broadcasts."""
+        """Return draws of batch shape `shape`, to which the context's broadcasts."""
 
     def start(self, value: Tensor, context: Tensor) -> None:
         """Set whatever has a closed form from the rows, before any gradient step."""
@@ -60,28 +75,38 @@ class Part(nn.Module, ABC):
         """Return what to take off the mean log-likelihood in training."""
         return torch.zeros((), device=self.device)
 
-    def describe(self) -> str:
-        """Say in a few words what form the part has."""
-        return type(self).__name__
+    def forward(self, values: Values | Tensor | None = None) -> TorchDistribution:
+        if isinstance(values, Mapping):
+            values = join(*(values[parent] for parent in self.parents)) if self.parents else None
+        context = self._anchor if values is None else values
+        return _Conditioned(self, context, context.shape[:-1])
 
     @property
     def device(self) -> torch.device:
         return self._anchor.device
 
-    def forward(self, context: Tensor | None = None) -> TorchDistribution:
-        context = torch.empty(0, device=self.device) if context is None else context
-        return _Conditioned(self, context, context.shape[:-1])
+    @property
+    def saved_weights(self) -> Sequence[tuple[str, Tensor]]:
+        return list(self.state_dict().items())
 
-    def to_record(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        """Return the constructor's arguments, ready for JSON, and the weights."""
-        return {name: getattr(self, name) for name in inspect.signature(type(self)).parameters}, self.state_dict()
+    @saved_weights.setter
+    def saved_weights(self, weights: Sequence[tuple[str, Tensor]]) -> None:
+        self.load_state_dict(dict(weights))
 
-    @classmethod
-    def from_record(cls, record: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Self:
-        """Rebuild the part that `to_record` took apart."""
-        part = cls(**record)
-        part.load_state_dict(tensors)
-        return part
+    def _normal(self, *shape: int) -> Tensor:
+        # Drawing in single precision is five times faster.
+        return normal(shape, self._anchor.float()).double()
+
+
+class Given(Mechanism):
+    """A node that has no model, because every query gives its value."""
+
+    def __init__(self, *shape: int) -> None:
+        super().__init__([], Domain(shape=shape))
+        self.distribution = ImproperUniform(constraints.real, (), shape)
+
+    def forward(self, values: Values) -> TorchDistribution:
+        return self.distribution
 
 
 class Scaling(nn.Module):
@@ -111,10 +136,6 @@ class Scaling(nn.Module):
     def restore(self, rows: Tensor) -> Tensor:
         return self.centre + self.spread * rows
 
-    @property
-    def log_volume(self) -> Tensor:
-        return self.spread.log().sum()
-
 
 class _Conditioned(TorchDistribution):
     arg_constraints: ClassVar[dict[str, constraints.Constraint]] = {}
@@ -129,10 +150,6 @@ class _Conditioned(TorchDistribution):
 
     def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         return self.part.sample(self.context, torch.Size(sample_shape) + self.batch_shape)
-
-    @torch.no_grad()
-    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
-        return self.rsample(sample_shape)
 
     def log_prob(self, value: Tensor) -> Tensor:
         shape = torch.broadcast_shapes(value.shape[:-1], self.batch_shape)

@@ -1,86 +1,77 @@
 """A part made of the package's learnt mechanisms, one per column."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Self
+from collections.abc import Sequence
+from functools import partial
+from typing import Self
 
 import torch
-from pyro.distributions import TorchDistribution
-from torch import Tensor, nn
+from torch import Tensor
 
-from pyro_causalnf.estimators.backdoor.parts.base import Part, under
-from pyro_causalnf.learning.search import fit_mechanism, refit_mechanism
+from pyro_causalnf.estimators.backdoor.parts.base import Given, Part, from_draws
+from pyro_causalnf.graph import CausalGraph
+from pyro_causalnf.learning.learner import NodeTask
+from pyro_causalnf.learning.search import Search
 from pyro_causalnf.mechanisms import Domain, Mechanism
-from pyro_causalnf.noise import to_noise
-from pyro_causalnf.observations import Rows
-from pyro_causalnf.saving import from_record, to_record
+from pyro_causalnf.observations import Observations
+from pyro_causalnf.saving import saved_as
+from pyro_causalnf.scm import StructuralModel
+from pyro_causalnf.scm.evaluator import evaluate
 from pyro_causalnf.seeding import new_seed
 
 __all__ = ["Chain"]
 
 
+@saved_as("backdoor.Chain")
 class Chain(Part):
-    """Each column has a mechanism that reads the context and the columns before it, as a node does in `cnf.fit`."""
+    """A `StructuralModel` in which each column reads the context and the columns before it. Get one from `fit`.
+
+    >>> value, context = torch.randn(2, 100, 1, dtype=torch.float64)
+    >>> Chain.fit(value, context, [Domain(), Domain()]).noise(value, context).shape
+    torch.Size([100, 1])
+    """
+
+    saved_attributes = ()
 
     def __init__(self, mechanisms: Sequence[Mechanism], context_features: int) -> None:
         super().__init__(len(mechanisms), context_features)
-        self.mechanisms = nn.ModuleList(mechanisms).requires_grad_(False)
+        self.mechanisms = tuple(mechanisms)
+        nodes = {str(index): own for index, own in enumerate([*[Given()] * context_features, *mechanisms])}
+        edges = [(parent, node) for node, mechanism in nodes.items() for parent in mechanism.parents]
+        self.scm = StructuralModel(CausalGraph(edges, nodes=nodes), nodes)
+        self._own = dict(list(nodes.items())[context_features:])
+        self._sorted = [node for node in self.scm.nodes if node in self._own]
 
     @classmethod
-    def fit(cls, value: Tensor, context: Tensor, domains: Sequence[Domain]) -> Self:
-        """Choose and fit the mechanisms. `domains` describes the columns of the context, then those of the value."""
-        mechanisms = []
-        for rows in _regressions(value, context):
-            parents = dict(zip(rows.parents, domains, strict=False))
-            mechanisms.append(fit_mechanism(domains[len(parents)], parents, rows, new_seed()))
-        return cls(mechanisms, context.shape[1])
+    def fit(cls, value: Tensor, context: Tensor, domains: Sequence[Domain], order: Sequence[int] = ()) -> Self:
+        """Return a chain fitted as by `cnf.fit`. `domains` and `order` cover the context, then the value."""
+        table, order, tasks = Observations(_named(context, value)), order or range(len(domains)), []
+        for place in range(context.shape[1], len(order)):
+            node, parents = order[place], {str(parent): domains[parent] for parent in order[:place]}
+            rows = partial(table.rows, str(node), list(parents))
+            tasks.append(NodeTask(str(node), domains[node], parents, rows, new_seed()))
+        fitted = dict(Search().fit(tasks, value.device))
+        return cls([fitted[node] for node in sorted(fitted, key=int)], context.shape[1]).to(value.device)
 
     def refit(self, value: Tensor, context: Tensor) -> None:
-        """Fit the weights to other rows, keeping the forms."""
-        for mechanism, rows in zip(self._mechanisms(), _regressions(value, context), strict=True):
-            refit_mechanism(mechanism, [rows].copy)
+        """Fit the weights to other rows in place, keeping the forms."""
+        table = Observations(_named(context, value))
+        Search().refit(self._own, {node: [table.rows(node, own.parents)].copy for node, own in self._own.items()})
 
     def log_prob(self, value: Tensor, context: Tensor) -> Tensor:
-        return torch.stack(
-            [distribution.log_prob(column) for distribution, column in self._distributions(value, context)]
-        ).sum(0)
+        terms = self.scm.log_probs(_named(context, value))
+        return torch.stack([terms[node] for node in self._own]).sum(0)
 
     def noise(self, value: Tensor, context: Tensor) -> Tensor:
         """Return each column's standard normal noise. An unordered category has none, and gets a fresh draw."""
-        noises = [
-            (to_noise(distribution, column), column) for distribution, column in self._distributions(value, context)
-        ]
-        return torch.stack([u if u.shape == column.shape else torch.randn_like(column) for u, column in noises], -1)
+        noises, rows = self.scm.infer_noise(_named(context, value), self._sorted), value.shape[:-1]
+        noises = {node: noise if noise.shape == rows else self._normal(*rows) for node, noise in noises.items()}
+        return torch.stack([noises[node] for node in self._own], -1)
 
     def sample(self, context: Tensor, shape: torch.Size) -> Tensor:
-        columns = _named(context)
-        for mechanism in self._mechanisms():
-            columns[str(len(columns))] = mechanism(columns).expand(shape).sample()
-        return torch.stack(list(columns.values())[self.context_features :], -1)
-
-    def to_record(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        records, tensors = zip(*map(to_record, self._mechanisms()), strict=True)
-        flat = {f"{index}/{key}": tensor for index, own in enumerate(tensors) for key, tensor in own.items()}
-        return {"mechanisms": records, "context_features": self.context_features}, flat
-
-    @classmethod
-    def from_record(cls, record: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Self:
-        mechanisms = [from_record(own, under(index, tensors)) for index, own in enumerate(record["mechanisms"])]
-        return cls(mechanisms, record["context_features"])
-
-    def _mechanisms(self) -> Iterator[Mechanism]:
-        return (mechanism for mechanism in self.mechanisms if isinstance(mechanism, Mechanism))
-
-    def _distributions(self, value: Tensor, context: Tensor) -> Iterator[tuple[TorchDistribution, Tensor]]:
-        columns = _named(context, value)
-        for index, mechanism in enumerate(self._mechanisms(), self.context_features):
-            yield mechanism(columns), columns[str(index)]
+        world = evaluate(self.scm, self._sorted, from_draws(self.scm, shape), _named(context))
+        return torch.stack([world[node] for node in self._own], -1)
 
 
 def _named(*blocks: Tensor) -> dict[str, Tensor]:
     columns = (column for block in blocks for column in block.movedim(-1, 0).contiguous())
     return {str(index): column for index, column in enumerate(columns)}
-
-
-def _regressions(value: Tensor, context: Tensor) -> Iterator[Rows]:
-    columns = list(_named(context, value).items())
-    return (Rows(dict(columns[:index]), columns[index][1]) for index in range(context.shape[1], len(columns)))

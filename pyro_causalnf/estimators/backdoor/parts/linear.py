@@ -7,20 +7,28 @@ from torch.linalg import cholesky, solve_triangular
 from pyro_causalnf.estimators.backdoor.parts.base import CACHED_ROWS, Part, Scaling
 from pyro_causalnf.mechanisms.scalar.distribution import normal_log_density
 from pyro_causalnf.observations import chunks
+from pyro_causalnf.saving import saved_as
 
 __all__ = ["LinearGaussian", "correlation"]
 
 _RIDGES = (1e-13, *(10 ** (power / 2) for power in range(-12, 9)))
 # A ridge biases the split of an effect between collinear inputs, so it must cut the predicted error by this share.
 _RIDGE_GAIN = 0.02
+# With more rows than this for each column, the sample covariance needs no shrinkage.
 _ROWS_PER_COLUMN = 10
 _JITTER = 1e-12
 
 
+@saved_as("backdoor.LinearGaussian")
 class LinearGaussian(Part):
     """A Gaussian with full covariance whose mean is linear in the context.
 
     It starts at the least-squares fit, with shrinkage only where rows are few for the number of columns.
+
+    >>> line, context = LinearGaussian(1, 1), torch.randn(100, 1, dtype=torch.float64)
+    >>> line.start(2 * context, context)
+    >>> round(line.mean_at(torch.ones(1)).item(), 3)
+    2.0
     """
 
     has_rsample = True
@@ -83,11 +91,11 @@ class LinearGaussian(Part):
         return solve_triangular(self.scale_tril.T, flat, upper=True, left=False).reshape(residual.shape)
 
     def log_prob(self, value: Tensor, context: Tensor) -> Tensor:
-        return normal_log_density(self.noise(value, context)).sum(-1) - self.factor.trace() - self.outputs.log_volume
+        log_volume = self.factor.trace() + self.outputs.spread.log().sum()
+        return normal_log_density(self.noise(value, context)).sum(-1) - log_volume
 
     def sample(self, context: Tensor, shape: torch.Size) -> Tensor:
-        noise = torch.randn(*shape, self.features, device=context.device).double()
-        return self.mean_at(context) + self.outputs.spread * (noise @ self.scale_tril.T)
+        return self.mean_at(context) + self.outputs.spread * (self._normal(*shape, self.features) @ self.scale_tril.T)
 
     def _assign(self, weight: Tensor, bias: Tensor, scale_tril: Tensor) -> None:
         self.weight.copy_(weight)
@@ -115,7 +123,7 @@ def _regress(gram: Tensor, cross: Tensor, count: int) -> tuple[Tensor, float]:
 
 
 def _shrunk(covariance: Tensor, dof: float) -> Tensor:
-    """Shrink the correlations by the share of their size that sampling noise accounts for, if rows are few."""
+    """If rows are few, shrink the correlations towards zero by the share of their size that is sampling noise."""
     variances = covariance.diagonal().clamp(min=0) + _JITTER
     share = 0.0
     if dof < _ROWS_PER_COLUMN * len(covariance):

@@ -5,23 +5,25 @@ from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
-from torch.distributions import Categorical
 from torch.nn.functional import silu
 
 from pyro_causalnf.estimators.backdoor.parts.base import Part, Scaling, join
 from pyro_causalnf.estimators.backdoor.parts.linear import LinearGaussian
 from pyro_causalnf.mechanisms.scalar.distribution import normal_log_density
+from pyro_causalnf.saving import saved_as
+from pyro_causalnf.seeding import generator
 
 __all__ = ["Mixture"]
 
 _COMPONENTS = 6
 _WIDTH = 32
-_SPARSITY = 4e-3
+_GROUP_LASSO = 4e-3
 _LOG_SCALE_LIMIT = 5.0
 
 
+@saved_as("backdoor.Mixture")
 class Mixture(Part):
-    """Each column has a small network that reads the context and the columns before it.
+    """A mixture density network (Bishop, 1994) for each column, which reads the context and the columns before it.
 
     For a continuous column the network bends the least-squares fit into a mixture of Gaussians. For a discrete one
     it gives the probabilities of the levels.
@@ -29,6 +31,10 @@ class Mixture(Part):
     Args:
         levels: For each column its possible values in increasing order, or none if it is continuous.
         context_features: The width of the context.
+        order: The order in which to take the columns of the context and then those of the value, numbered side by side.
+
+    >>> Mixture([(0.0, 1.0), ()], 3)(torch.zeros(5, 3)).sample().shape
+    torch.Size([5, 2])
     """
 
     learning_rate = 2e-2
@@ -39,22 +45,23 @@ class Mixture(Part):
     unit: Tensor
     table: Tensor
 
-    def __init__(self, levels: Sequence[Sequence[float]], context_features: int) -> None:
+    def __init__(self, levels: Sequence[Sequence[float]], context_features: int, order: Sequence[int] = ()) -> None:
         super().__init__(len(levels), context_features)
-        self.levels = levels
         inputs, most_levels = context_features + self.features, max(1, *map(len, levels))
-        self.scaling = Scaling(inputs)
-        self.register_buffer("mask", torch.ones(self.features, inputs).tril(context_features - 1), persistent=False)
+        self.levels, self.order, self.scaling = levels, list(order or range(inputs)), Scaling(inputs)
+        self._levels = [levels[index - context_features] for index in self.order[context_features:]]
+        mask = torch.ones(self.features, inputs, dtype=torch.float32).tril(context_features - 1)
+        self.register_buffer("mask", mask, persistent=False)
         self.register_buffer("slopes", torch.zeros(self.features, inputs, dtype=torch.float64))
         self.register_buffer("unit", torch.ones(self.features, dtype=torch.float64))
-        padded = [[*own, *[torch.inf] * (most_levels - len(own))] for own in levels]
+        padded = [[*own, *[torch.inf] * (most_levels - len(own))] for own in self._levels]
         self.register_buffer("table", torch.tensor(padded, dtype=torch.float64), persistent=False)
 
         # One network per column, stacked on the first axis. Rows lie on the last, where sums over few units are fast.
         widths = (inputs, _WIDTH, _WIDTH, max(2 + 3 * _COMPONENTS, most_levels))
-        self.weights = nn.ParameterList(torch.randn(self.features, b, a) / a**0.5 for a, b in pairwise(widths))
-        self.biases = nn.ParameterList(torch.randn(self.features, width, 1) / 2 for width in widths[1:])
-        self.line_weight = nn.Parameter(torch.randn(self.features, _WIDTH, 1) / 2)
+        self.weights = nn.ParameterList(self._normal(self.features, b, a).float() / a**0.5 for a, b in pairwise(widths))
+        self.biases = nn.ParameterList(self._normal(self.features, width, 1).float() / 2 for width in widths[1:])
+        self.line_weight = nn.Parameter(self._normal(self.features, _WIDTH, 1).float() / 2)
         with torch.no_grad():
             self.weights[0].mul_(0.3)
             self.weights[-1].zero_()
@@ -63,19 +70,20 @@ class Mixture(Part):
     @torch.no_grad()
     def start(self, value: Tensor, context: Tensor) -> None:
         line = LinearGaussian(self.features, self.context_features).to(value.device)
-        line.start(value, context)
-        self.scaling.measure(join(context, value))
+        rows = join(context, value)[:, self.order]
+        line.start(rows[:, self.context_features :], rows[:, : self.context_features])
+        self.scaling.measure(rows)
         self.unit, identity = line.scale_tril.diagonal().clone(), torch.eye(self.features).to(value)
         residual = torch.linalg.solve_triangular(line.scale_tril, torch.cat([-line.weight, identity], 1), upper=False)
         self.slopes = -self.unit[:, None] * residual * self.mask
 
     def penalty(self) -> Tensor:
-        # A group lasso, so that a rare value of an input that does not matter cannot throw a network off.
-        return _SPARSITY * self.weights[0].norm(dim=1).sum()
+        # Switches off inputs that do not matter, so that a rare value of one cannot throw a network off.
+        return _GROUP_LASSO * self.weights[0].norm(dim=1).sum()
 
     def log_prob(self, value: Tensor, context: Tensor) -> Tensor:
         rows = join(context, value)
-        flat = rows.reshape(-1, rows.shape[-1])
+        flat = rows.reshape(-1, rows.shape[-1])[:, self.order]
         inputs = self.scaling(flat).T
         line, outputs = self._run(inputs, slice(None))
         logits, means, log_scales = _components(outputs)
@@ -91,9 +99,9 @@ class Mixture(Part):
         return total.sum(0).reshape(rows.shape[:-1])
 
     def sample(self, context: Tensor, shape: torch.Size) -> Tensor:
-        rows = join(context, context.new_zeros(*shape, self.features)).reshape(shape.numel(), -1)
+        rows = join(context, context.new_zeros(*shape, self.features)).reshape(shape.numel(), -1)[:, self.order]
         inputs = self.scaling(rows).T.contiguous()
-        for index, levels in enumerate(self.levels):
+        for index, levels in enumerate(self._levels):
             own, place = slice(index, index + 1), self.context_features + index
             centre, spread = self.scaling.centre[place], self.scaling.spread[place]
             line, outputs = self._run(inputs, own)
@@ -101,11 +109,11 @@ class Mixture(Part):
                 rows[:, place] = self.table[index, _choose(self._level_logits(outputs, own)[0])]
             else:
                 logits, means, log_scales = (tensor[0] for tensor in _components(outputs))
-                draws = means + log_scales.exp() * torch.randn_like(means[0])
+                draws = means + log_scales.exp() * self._normal(len(rows)).float()
                 residual = draws.gather(0, _choose(logits)[None])[0]
                 rows[:, place] = centre + spread * (line[0] + self.unit[index] * residual)
             inputs[place] = (rows[:, place] - centre) / spread
-        return rows[:, self.context_features :].reshape(*shape, -1)
+        return rows[:, torch.tensor(self.order).argsort()[self.context_features :]].reshape(*shape, -1)
 
     def _run(self, inputs: Tensor, columns: slice) -> tuple[Tensor, Tensor]:
         """Return some columns' least-squares predictions and their networks' outputs."""
@@ -124,11 +132,11 @@ class Mixture(Part):
 def _components(outputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Read logits, means and log-scales. Components share a shift and a stretch, and start out near a normal."""
     shift, stretch, logits, offsets, log_scales = outputs[:, : 2 + 3 * _COMPONENTS].split([1, 1, *[_COMPONENTS] * 3], 1)
-    grid = torch.linspace(-1.5, 1.5, _COMPONENTS, device=outputs.device)[:, None]
+    grid = torch.linspace(-1.5, 1.5, _COMPONENTS).to(outputs)[:, None]
     stretch = _LOG_SCALE_LIMIT * (stretch / _LOG_SCALE_LIMIT).tanh()
     log_scales = (stretch + log_scales - 0.5).clamp(-_LOG_SCALE_LIMIT, _LOG_SCALE_LIMIT)
     return logits - grid.square() / 2, shift + stretch.exp() * (offsets + grid), log_scales
 
 
 def _choose(logits: Tensor) -> Tensor:
-    return Categorical(logits=logits.T, validate_args=False).sample()
+    return logits.T.softmax(-1).multinomial(1, generator=generator(logits.device))[:, 0]

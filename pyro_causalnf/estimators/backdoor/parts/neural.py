@@ -1,7 +1,9 @@
 """Parts with one network for all columns, which suit images."""
 
+from collections.abc import Sequence
+
 import torch
-from pyro.distributions import TorchDistribution
+from pyro.distributions import Normal
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits
 
@@ -9,9 +11,13 @@ from pyro_causalnf.estimators.backdoor.parts.base import Part, Scaling, join
 from pyro_causalnf.estimators.backdoor.parts.linear import LinearGaussian
 from pyro_causalnf.flows import ConditionalCausalFlow
 from pyro_causalnf.mechanisms.scalar.distribution import normal_log_density
+from pyro_causalnf.noise import from_noise
+from pyro_causalnf.saving import saved_as
+from pyro_causalnf.seeding import generator, normal
 
 __all__ = ["VAE", "BernoulliMLP", "Flow", "GaussianMLP"]
 
+# Keeps a scale from collapsing onto a constant pixel.
 _LOG_SCALE_LIMIT = 5.0
 _MAX_CODE = 32
 
@@ -22,20 +28,29 @@ class _Network(nn.Module):
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
         width, self.scaling = min(max(inputs, outputs, 64), 256), Scaling(inputs)
-        last = nn.Linear(width, outputs)
-        for weight in last.parameters():
-            nn.init.zeros_(weight)
+        first, second, last = nn.Linear(inputs + 1, width), nn.Linear(width, width), nn.Linear(width, outputs)
+        # Torch's own initial weights would depend on what other threads draw from the global generator.
+        for layer, reach in [(first, (inputs + 1) ** -0.5), (second, width**-0.5), (last, 0.0)]:
+            for weight in layer.float().parameters():
+                nn.init.uniform_(weight, -reach, reach, generator=generator())
         # A constant input stands in for a prior's empty context.
-        self.layers = nn.Sequential(
-            nn.ConstantPad1d((0, 1), 1.0), nn.Linear(inputs + 1, width), nn.SiLU(), nn.Linear(width, width), nn.SiLU()
-        ).append(last)
+        self.layers = nn.Sequential(nn.ConstantPad1d((0, 1), 1.0), first, nn.SiLU(), second, nn.SiLU(), last)
 
     def forward(self, inputs: Tensor) -> Tensor:
         return self.layers(self.scaling(inputs).float())
 
+    def mean_and_scale(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        mean, log_scale = self(inputs).double().chunk(2, -1)
+        return mean, log_scale.clamp(-_LOG_SCALE_LIMIT, _LOG_SCALE_LIMIT).exp()
 
+
+@saved_as("backdoor.GaussianMLP")
 class GaussianMLP(Part):
-    """The linear-Gaussian fit, with a network that shifts and rescales each column's residual."""
+    """The linear-Gaussian fit, with a network that shifts and rescales each column's residual.
+
+    >>> GaussianMLP(2, 3)(torch.zeros(5, 3)).sample().shape
+    torch.Size([5, 2])
+    """
 
     has_rsample = True
 
@@ -49,28 +64,32 @@ class GaussianMLP(Part):
         self.network.scaling.measure(context, pooled=True)
 
     def log_prob(self, value: Tensor, context: Tensor) -> Tensor:
-        mean, shift, log_scale = self._adjustments(context)
-        return self.line.log_prob(mean + (value - mean - shift) / log_scale.exp(), context) - log_scale.sum(-1)
+        mean, shift, scale = self._adjustments(context)
+        return self.line.log_prob(mean + (value - mean - shift) / scale, context) - scale.log().sum(-1)
 
     def sample(self, context: Tensor, shape: torch.Size) -> Tensor:
-        mean, shift, log_scale = self._adjustments(context)
-        return mean + shift + log_scale.exp() * (self.line.sample(context, shape) - mean)
+        mean, shift, scale = self._adjustments(context)
+        return mean + shift + scale * (self.line.sample(context, shape) - mean)
 
     def _adjustments(self, context: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        shift, log_scale = self.network(context).double().chunk(2, -1)
-        unit = self.line.outputs.spread * self.line.scale_tril.norm(dim=1)
-        return self.line.mean_at(context), unit * shift, log_scale.clamp(-_LOG_SCALE_LIMIT, _LOG_SCALE_LIMIT)
+        shift, scale = self.network.mean_and_scale(context)
+        return self.line.mean_at(context), self.line.outputs.spread * self.line.scale_tril.norm(dim=1) * shift, scale
 
 
+@saved_as("backdoor.BernoulliMLP")
 class BernoulliMLP(Part):
-    """Zeros and ones that are independent given the context."""
+    """Zeros and ones that are independent given the context, with log-odds from a network.
+
+    >>> BernoulliMLP(2, 3)(torch.zeros(3)).log_prob(torch.ones(2)).exp().round(decimals=2).item()
+    0.25
+    """
 
     base_rate: Tensor
 
     def __init__(self, features: int, context_features: int) -> None:
         super().__init__(features, context_features)
         self.network = _Network(context_features, features)
-        self.register_buffer("base_rate", torch.zeros(features))
+        self.register_buffer("base_rate", torch.zeros(features, dtype=torch.float32))
 
     def start(self, value: Tensor, context: Tensor) -> None:
         self.network.scaling.measure(context, pooled=True)
@@ -85,12 +104,10 @@ class BernoulliMLP(Part):
         return total.masked_fill((value * (1 - value)).any(-1), -torch.inf)
 
     def sample(self, context: Tensor, shape: torch.Size) -> Tensor:
-        return self.logits(context).sigmoid().expand(*shape, -1).bernoulli().double()
+        return self.logits(context).sigmoid().expand(*shape, -1).bernoulli(generator=generator(self.device)).double()
 
 
 class _DiagonalGaussian(Part):
-    has_rsample = True
-
     def __init__(self, features: int, context_features: int) -> None:
         super().__init__(features, context_features)
         self.network, self.outputs = _Network(context_features, 2 * features), Scaling(features)
@@ -99,26 +116,26 @@ class _DiagonalGaussian(Part):
         self.network.scaling.measure(context, pooled=True)
         self.outputs.measure(value)
 
-    def moments(self, context: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the mean and the log-scale, in standardised units."""
-        mean, log_scale = self.network(context).double().chunk(2, -1)
-        return mean, log_scale.clamp(-_LOG_SCALE_LIMIT, _LOG_SCALE_LIMIT)
+    def normal(self, context: Tensor) -> Normal:
+        mean, scale = self.network.mean_and_scale(context)
+        return Normal(self.outputs.restore(mean), self.outputs.spread * scale, validate_args=False)
 
     def log_prob(self, value: Tensor, context: Tensor) -> Tensor:
-        mean, log_scale = self.moments(context)
-        noise = (self.outputs(value) - mean) / log_scale.exp()
-        return (normal_log_density(noise) - log_scale).sum(-1) - self.outputs.log_volume
+        return self.normal(context).log_prob(value).sum(-1)
 
     def sample(self, context: Tensor, shape: torch.Size) -> Tensor:
-        mean, log_scale = self.moments(context)
-        return self.outputs.restore(mean + log_scale.exp() * torch.randn_like(mean.expand(*shape, -1)))
+        return from_noise(self.normal(context), normal((*shape, self.features), context))
 
 
+@saved_as("backdoor.VAE")
 class VAE(Part):
-    """A conditional variational autoencoder, with Bernoulli or Gaussian outputs.
+    """A conditional variational autoencoder (Kingma and Welling, 2014), with Bernoulli or Gaussian outputs.
 
     Its `log_prob` is the log of an unbiased one-draw estimate of the density. As a prior or a decoder it therefore
     keeps the backdoor bound a lower bound. It cannot be an encoder, whose density divides the weights.
+
+    >>> VAE(784, 0, binary=True)().sample([5]).shape
+    torch.Size([5, 784])
     """
 
     def __init__(self, features: int, context_features: int, binary: bool) -> None:
@@ -129,32 +146,37 @@ class VAE(Part):
 
     def start(self, value: Tensor, context: Tensor) -> None:
         self.recognition.network.scaling.measure(join(context, value), pooled=True)
-        self.emission.start(value, join(context, self._code(context, value.shape[:-1])))
+        self.emission.start(value, join(context, self._normal(len(value), self.code_features)))
 
     def log_prob(self, value: Tensor, context: Tensor) -> Tensor:
-        mean, log_scale = self.recognition.moments(join(context, value))
-        noise = self._code(context, mean.shape[:-1])
-        code = mean + log_scale.exp() * noise
-        log_ratio = ((noise.square() - code.square()) / 2 + log_scale).sum(-1)
+        proposal = self.recognition.normal(join(context, value))
+        code = from_noise(proposal, self._normal(*proposal.batch_shape))
+        log_ratio = (normal_log_density(code) - proposal.log_prob(code)).sum(-1)
         return self.emission.log_prob(value, join(context, code)) + log_ratio
 
     def sample(self, context: Tensor, shape: torch.Size) -> Tensor:
-        return self.emission.sample(join(context, self._code(context, shape)), shape)
-
-    def _code(self, like: Tensor, shape: torch.Size) -> Tensor:
-        return torch.randn(*shape, self.code_features, device=like.device).double()
+        return self.emission.sample(join(context, self._normal(*shape, self.code_features)), shape)
 
 
+@saved_as("backdoor.Flow")
 class Flow(Part):
-    """A conditional spline `CausalFlow` on standardised columns, in which each column reads those before it."""
+    """A conditional spline `CausalFlow` on standardised columns, in which each column reads those before it.
+
+    `order` is as for `Mixture`.
+
+    >>> Flow(2, 3)(torch.zeros(5, 3)).sample().shape
+    torch.Size([5, 2])
+    """
 
     has_rsample = True
     learning_rate = 1e-2
     batch_size = 256
 
-    def __init__(self, features: int, context_features: int) -> None:
+    def __init__(self, features: int, context_features: int, order: Sequence[int] = ()) -> None:
         super().__init__(features, context_features)
         self.outputs, self.inputs = Scaling(features), Scaling(context_features)
+        self.order = list(order or range(context_features + features))
+        self._own = torch.tensor(self.order[context_features:]) - context_features
         self.flow = ConditionalCausalFlow(
             ordering=range(features), context_dim=context_features + 1, transformer="spline", hidden=(32, 32)
         )
@@ -164,10 +186,12 @@ class Flow(Part):
         self.inputs.measure(context)
 
     def log_prob(self, value: Tensor, context: Tensor) -> Tensor:
-        return self._distribution(context).log_prob(self.outputs(value).float()) - self.outputs.log_volume
+        distribution = self.flow.distribution(self._padded(context))
+        return distribution.log_prob(self.outputs(value)[..., self._own].float()) - self.outputs.spread.log().sum()
 
     def sample(self, context: Tensor, shape: torch.Size) -> Tensor:
-        return self.outputs.restore(self._distribution(context.expand(*shape, -1)).rsample())
+        transform = self.flow.condition(self._padded(context.expand(*shape, -1)))
+        return self.outputs.restore(transform(self._normal(*shape, self.features))[..., self._own.argsort()])
 
-    def _distribution(self, context: Tensor) -> TorchDistribution:
-        return self.flow.distribution(join(self.inputs(context), context.new_ones(1)))
+    def _padded(self, context: Tensor) -> Tensor:
+        return join(self.inputs(context)[..., self.order[: self.context_features]], context.new_ones(1))
