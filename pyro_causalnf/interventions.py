@@ -10,7 +10,6 @@ from torch.distributions import Bernoulli, Categorical, Distribution, constraint
 
 from pyro_causalnf.errors import listing, warn
 from pyro_causalnf.mechanisms.domain import nearest_codes
-from pyro_causalnf.mechanisms.scalar.distribution import ScalarDistribution
 from pyro_causalnf.noise.wrappers import representative
 
 __all__ = [
@@ -19,6 +18,7 @@ __all__ = [
     "broadcast",
     "intervened_value",
     "is_function",
+    "moves_with_parents",
     "named",
     "require_possible",
     "support_of",
@@ -93,8 +93,8 @@ def intervened_value(
     distribution = representative(allowed) if isinstance(allowed, Distribution) else None
     support = _lasting_support(distribution)
     require_possible(f"Cannot set {name!r} to", value.expand(shape) if support.event_dim else value, support)
-    if isinstance(distribution, ScalarDistribution) and not support_of(distribution).check(value).all():
-        warn(f"{name!r} is set outside the values of its data, {distribution.support}. The answer is an extrapolation.")
+    if _is_learnt(distribution) and not (inferred := support_of(distribution)).check(value).all():
+        warn(f"{name!r} is set outside the values of its data, {inferred}. The answer is an extrapolation.")
     return value.to(natural.dtype)
 
 
@@ -125,14 +125,22 @@ def _levels(allowed: Distribution | Sequence[float], device: torch.device) -> Te
     return torch.tensor(allowed, dtype=torch.float64, device=device) if len(allowed) > 1 else None
 
 
+def moves_with_parents(support: constraints.Constraint) -> bool:
+    """Whether a support's bounds are tensors, as those of Uniform(x, x + 1) are."""
+    return any(isinstance(bound, Tensor) for bound in vars(getattr(support, "base_constraint", support)).values())
+
+
+def _is_learnt(distribution: object) -> TypeGuard[Distribution]:
+    """A learnt distribution carries the `Domain` that was inferred from its column."""
+    return hasattr(distribution, "domain")
+
+
 def _lasting_support(distribution: Distribution | None) -> constraints.Constraint:
-    """Drop bounds that were only inferred from data, and those that go with the old mechanism: Uniform(x, x + 1)."""
-    if distribution is None or isinstance(distribution, ScalarDistribution):
+    """Drop bounds that were only inferred from data, and those that go with the old mechanism."""
+    if distribution is None or _is_learnt(distribution):
         return constraints.real
     support = support_of(distribution)
-    inner = getattr(support, "base_constraint", support)
-    movable = any(isinstance(bound, Tensor) for bound in vars(inner).values())
-    return constraints.real if movable and not inner.is_discrete else support
+    return constraints.real if moves_with_parents(support) and not support.is_discrete else support
 
 
 def _nearest_level(name: object, value: Tensor, levels: Tensor) -> Tensor:

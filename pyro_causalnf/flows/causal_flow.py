@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, Literal
 
 import torch
-from pyro.distributions import ConditionalTransformModule, TransformedDistribution, TransformModule
+from pyro.distributions import ConditionalTransformModule, TransformedDistribution
 from torch import Tensor
 from torch.nn.functional import leaky_relu
 
@@ -12,14 +12,18 @@ from pyro_causalnf.errors import listing
 from pyro_causalnf.flows.bases import Base
 from pyro_causalnf.flows.distribution import FlowDistribution
 from pyro_causalnf.flows.network import FlowNetwork
+from pyro_causalnf.flows.param_store import require_trainable
 from pyro_causalnf.flows.transformers import named_transformer
-from pyro_causalnf.flows.triangular import Edits, TriangularTransform
+from pyro_causalnf.flows.triangular import Edits, TriangularModule, TriangularTransform
 from pyro_causalnf.graph import CausalGraph, GraphLike, as_graph
+from pyro_causalnf.noise.protocol import share_rule
 
 __all__ = ["CAREFL", "CausalFlow", "ConditionalCausalFlow"]
 
+share_rule(FlowDistribution, torch.distributions.TransformedDistribution)
 
-class CausalFlow(TriangularTransform, TransformModule):
+
+class CausalFlow(TriangularModule):
     """A causal normalizing flow (Javaloy, Sánchez-Martín and Valera, 2023): a Pyro transform from noise to values.
 
     Its inverse is u_i = tau(x_i; c_i(parents of x_i)), with a network c_i for each node. So the Jacobian of u in x is
@@ -73,13 +77,39 @@ class CausalFlow(TriangularTransform, TransformModule):
         self.base = Base(base, len(self.nodes), learn_base)
 
     def distribution(self) -> TransformedDistribution:
-        """Return the distribution of the values, for one vector site."""
+        """Put the flow on its base distribution.
+
+        Returns:
+            The distribution of the values, for one vector site.
+
+        >>> CausalFlow([("t", "y")]).distribution().log_prob(torch.zeros(5, 2)).shape
+        torch.Size([5])
+        """
         return FlowDistribution(self.base, self)
 
     def normalize(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Map values to noise.
+
+        Returns:
+            The noise u, and log |du_i / dx_i| for each column.
+
+        >>> noise, log_slopes = CausalFlow([("t", "y")]).normalize(torch.zeros(5, 2))
+        >>> log_slopes.shape
+        torch.Size([5, 2])
+        """
+        require_trainable(self)
         return self.network.normalize(x.to(self.base.settings.dtype))
 
     def generate(self, u: Tensor, edits: Edits) -> Tensor:
+        """Map noise to values. `edits` gives, by column, a function that changes it before later ones read it.
+
+        Returns:
+            The values.
+
+        >>> CausalFlow([("t", "y")]).generate(torch.zeros(2), {0: torch.ones_like})[0].item()
+        1.0
+        """
+        require_trainable(self)
         return self.network.generate(u.to(self.base.settings.dtype), edits)
 
     def __repr__(self) -> str:
@@ -93,6 +123,9 @@ class CAREFL(CausalFlow):
         ordering: The nodes with causes before effects.
         layers: The number of affine layers.
         **options: `hidden`, `activation`, `base` and `learn_base`, as for `CausalFlow`.
+
+    >>> CAREFL(["z", "t", "y"], layers=2).distribution().sample([5]).shape
+    torch.Size([5, 3])
     """
 
     def __init__(self, ordering: Iterable[Hashable], layers: int = 4, **options: Any) -> None:
@@ -118,7 +151,6 @@ class ConditionalCausalFlow(ConditionalTransformModule):
         context_dim: The number of context features.
         **options: `ordering` and the other arguments of `CausalFlow`.
 
-    >>> import torch
     >>> flow = ConditionalCausalFlow([("t", "y")], context_dim=4)
     >>> flow.distribution(torch.zeros(5, 4)).sample().shape
     torch.Size([5, 2])
@@ -133,7 +165,15 @@ class ConditionalCausalFlow(ConditionalTransformModule):
         self.context_dim = context_dim
 
     def condition(self, context: Tensor) -> TriangularTransform:
-        """Return the transform for a context of shape `(..., context_dim)`."""
+        """Fix a context of shape `(..., context_dim)`.
+
+        Returns:
+            The transform from noise to values.
+
+        >>> ConditionalCausalFlow([("t", "y")], context_dim=4).condition(torch.zeros(5, 4))(torch.zeros(2)).shape
+        torch.Size([5, 2])
+        """
+        require_trainable(self)
         if context.shape[-1:] != (self.context_dim,):
             raise ValueError(
                 f"The context needs a last axis of {self.context_dim} features, not the shape {tuple(context.shape)}."
@@ -141,7 +181,14 @@ class ConditionalCausalFlow(ConditionalTransformModule):
         return _Conditioned(self, context.to(self.base.settings.dtype))
 
     def distribution(self, context: Tensor) -> TransformedDistribution:
-        """Return the distribution of the values given the context, with the context's batch shape."""
+        """Put the flow on its base distribution, given a context.
+
+        Returns:
+            The distribution of the values, with the context's batch shape.
+
+        >>> ConditionalCausalFlow([("t", "y")], context_dim=4).distribution(torch.zeros(5, 4)).batch_shape
+        torch.Size([5])
+        """
         return FlowDistribution(self.base, self.condition(context), context.shape[:-1])
 
 

@@ -4,6 +4,7 @@ import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping
 
+from pyro.distributions import TransformModule
 from torch import Tensor
 from torch.distributions import Transform, constraints
 from torch.utils.weak import WeakIdKeyDictionary
@@ -11,7 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from pyro_causalnf.errors import listing
 from pyro_causalnf.graph import CausalGraph
 
-__all__ = ["Edits", "TriangularTransform"]
+__all__ = ["Edits", "TriangularModule", "TriangularTransform"]
 
 Edits = Mapping[int, Callable[[Tensor], Tensor]]
 """By column, a function from the value the column would have had to the value it gets."""
@@ -66,3 +67,32 @@ class TriangularTransform(Transform, ABC):
                 f"but the shape is {tuple(tensor.shape)}."
             )
         return tensor
+
+
+class TriangularModule(TriangularTransform, TransformModule):
+    """A `TriangularTransform` with weights."""
+
+    @property
+    def inv(self) -> TransformModule:
+        """The transform from values to noise. Unlike torch's, it is a module too, with the same weights."""
+        return _Inverse(self)
+
+
+class _Inverse(TransformModule):
+    domain = constraints.real_vector
+    codomain = constraints.real_vector
+    bijective = True
+
+    def __init__(self, flow: TriangularModule) -> None:
+        super().__init__()
+        self.flow = flow
+
+    @property
+    def inv(self) -> TriangularModule:
+        return self.flow
+
+    def log_abs_det_jacobian(self, x: Tensor, y: Tensor) -> Tensor:
+        return -self.flow.log_abs_det_jacobian(y, x)
+
+    def _call(self, x: Tensor) -> Tensor:
+        return self.flow._inverse(x)

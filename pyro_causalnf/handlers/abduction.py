@@ -2,153 +2,40 @@
 
 import functools
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
-from pyro.distributions import Delta, Unit
-from pyro.ops.provenance import get_provenance, track_provenance
+from pyro.distributions import Unit
+from pyro.infer.autoguide.initialization import InitMessenger
+from pyro.poutine.messenger import block_messengers
+from pyro.poutine.runtime import get_mask
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
-from torch.distributions import Categorical, Distribution, constraints
 
-from pyro_causalnf.errors import listing
+from pyro_causalnf.handlers.dependence import require_independence
+from pyro_causalnf.handlers.equations import require_consistency, solved
+from pyro_causalnf.handlers.factual import FactualRun, Query
 from pyro_causalnf.handlers.messengers import SiteHandler, do
-from pyro_causalnf.handlers.queries import Question, supplied_value
 from pyro_causalnf.handlers.site import SITE, Message, Site, SiteIntervention
-from pyro_causalnf.handlers.sources import FactualSite
-from pyro_causalnf.interventions import as_tensor, broadcast, named, require_possible, support_of
-from pyro_causalnf.mechanisms.scalar.distribution import ScalarDistribution
-from pyro_causalnf.noise.deferred import Deferred
-from pyro_causalnf.noise.wrappers import representative, unwrapped
+from pyro_causalnf.handlers.sources import AnyValue, FactualSite
+from pyro_causalnf.handlers.stack import PARENTS, enclosing_handlers, supplied_value
+from pyro_causalnf.interventions import named
 
 __all__ = ["abduct", "counterfactual"]
 
 
-class _FactualRun(SiteHandler):
-    """Runs the model at the data, unseen by outer handlers, and keeps each site's distribution and value."""
-
-    def __init__(self, data: Mapping[str, Any]) -> None:
-        super().__init__(data)
-        self.sites: dict[str, FactualSite] = {}
-        self.observed: list[str] = []
-        self.subsamples: dict[str, Tensor] = {}
-        self.has_guesses = False
-
-    def handle(self, msg: Message) -> None:
-        name, msg["stop"] = msg["name"], True
-        inner = msg["infer"].pop(SITE, None)
-        if inner is not None and not msg["is_observed"]:
-            msg["value"] = inner.given
-        if _is_deterministic(msg):
-            if inner is not None and inner.interventions and name in self.values:
-                # The data say what happened, also at a site that an inner `do` sets to something else.
-                msg["value"] = _site_value(inner, self.values[name], constraints.real)
-            return
-        site = Site(msg)
-        is_observed = name in self.values or msg["is_observed"]
-        value = self.values.get(name, msg["value"])
-        value = supplied_value(msg) if value is None and not is_observed else value
-        if value is None and not is_observed:
-            # A draw from the prior is right only if no data depends on it, so follow where it goes.
-            msg["value"], self.has_guesses = track_provenance(site.distribution.sample(), frozenset({name})), True
-            return
-        msg["value"] = self._record(site, value).value
-        if is_observed:
-            self.observed.append(name)
-
-    def needs(self, name: str) -> bool:
-        return True
-
-    def _record(self, site: Site, given: Any) -> FactualSite:
-        name, distribution = site.name, site.distribution
-        value = _site_value(site, given, support_of(distribution))
-        if self.has_guesses and (guesses := get_provenance(distribution.log_prob(value))):
-            raise ValueError(
-                f"Site {name!r} depends on {listing(sorted(guesses))}, for which there is no data. Add it, or pass "
-                "posterior samples with Predictive(model, posterior_samples)."
-            )
-        self.sites[name] = FactualSite(name, distribution, value)
-        return self.sites[name]
-
-    def _pyro_sample(self, msg: Message) -> None:
-        if site_is_subsample(msg) and not isinstance(msg, Question):
-            msg["value"] = supplied_value(msg) if msg["value"] is None else msg["value"]
-            msg["stop"] = True
-        super()._pyro_sample(msg)
-
-    def _pyro_outlook(self, msg: Message) -> None:
-        msg["args"][0].is_counterfactual = True
-
-    def _pyro_post_sample(self, msg: Message) -> None:
-        if site_is_subsample(msg):
-            self.subsamples[msg["name"]] = msg["value"]
-
-
-class _CounterfactualRun(SiteHandler):
-    """Runs the model again, on the noise and the minibatches of the factual run."""
-
-    def __init__(self, factual: _FactualRun) -> None:
-        super().__init__({})
-        self.factual = factual
-        self.diverged = False
-
-    def handle(self, msg: Message) -> None:
-        source = self.factual.sites.get(msg["name"])
-        if source is not None:
-            # What inner handlers did is part of the model, not of this query.
-            site = msg["infer"][SITE] = Site(msg)
-            site.source, source.unchanged = source, None if self.diverged else site.distribution
-            site.resolve(msg)
-
-    def _pyro_sample(self, msg: Message) -> None:
-        if site_is_subsample(msg) and msg["name"] in self.factual.subsamples and not isinstance(msg, Question):
-            msg["value"] = self.factual.subsamples[msg["name"]]
-        super()._pyro_sample(msg)
-
-    def _pyro_outlook(self, msg: Message) -> None:
-        msg["args"][0].is_counterfactual = True
-
-    def _pyro_post_sample(self, msg: Message) -> None:
-        super()._pyro_post_sample(msg)
-        site = msg["infer"].get(SITE)
-        if site is not None and (site.interventions or site.fixed is None or not isinstance(site.source, FactualSite)):
-            self.diverged = True
-
-    def _pyro_intervene(self, msg: Message) -> None:
-        super()._pyro_intervene(msg)
-        self.diverged = True
-
-
-def _site_value(site: Site, given: Any, support: constraints.Constraint) -> Tensor:
-    """Check data for a site, and give it the site's minibatch, shape and dtype."""
-    name, distribution = site.name, site.distribution
-    value = site.subsampled(as_tensor(name, given), len(distribution.event_shape))
-    shape = broadcast(name, value.shape, distribution.batch_shape + distribution.event_shape)
-    require_possible(f"The data for {name!r} holds", value.expand(shape), support)
-    return _in_dtype_of(distribution, value, keep_float=isinstance(given, Tensor)).expand(shape)
-
-
-def _in_dtype_of(distribution: Distribution, value: Tensor, keep_float: bool) -> Tensor:
-    """Convert data to what the site itself would give. A hand-written real site follows the precision of its data."""
-    distribution = representative(distribution)
-    if isinstance(distribution, ScalarDistribution):
-        return value.to(distribution.like)
-    if keep_float and value.is_floating_point() and not isinstance(distribution, Categorical):
-        return value
-    return value.to(distribution.sample())
-
-
-def _is_deterministic(msg: Message) -> bool:
-    return not isinstance(msg["fn"], Deferred) and isinstance(unwrapped(msg["fn"]), Delta | Unit)
-
-
 def abduct(fn: Callable[..., Any], data: Mapping[str, Any] | None = None) -> Callable[..., dict[str, Tensor]]:
-    """Turn a model into a function of the same arguments that returns the exogenous noise behind the data.
+    """Recover the exogenous noise behind the data: the first step of a counterfactual (Pearl, 2009, section 7.1).
 
-    The noise of a discrete value is drawn from its posterior.
+    The noise of a discrete value is drawn from its posterior. Data at a deterministic site give the noise of the latent
+    site that they determine.
 
     Args:
         fn: The model.
         data: Values by site name. Sites that the model observes itself count too.
+
+    Returns:
+        A function of the model's arguments, which returns the noise by site name, as `exogenous` takes it.
 
     >>> import pyro, pyro.distributions as dist
     >>> def model():
@@ -161,9 +48,8 @@ def abduct(fn: Callable[..., Any], data: Mapping[str, Any] | None = None) -> Cal
 
     @functools.wraps(fn, updated=())
     def noise(*args: Any, **kwargs: Any) -> dict[str, Tensor]:
-        with _FactualRun(values) as factual:
-            fn(*args, **kwargs)
-        return {name: factual.sites[name].noise for name in factual.observed}
+        factual = _factual_run(functools.partial(fn, *args, **kwargs), values)
+        return {name: factual.sites[name].noise for name in factual.observed if name in factual.sites}
 
     return noise
 
@@ -171,16 +57,19 @@ def abduct(fn: Callable[..., Any], data: Mapping[str, Any] | None = None) -> Cal
 def counterfactual(
     fn: Callable[..., Any], data: Mapping[str, Any], interventions: Mapping[Any, SiteIntervention]
 ) -> Callable[..., Any]:
-    """Turn a model into the model of what the data would have been under interventions.
+    """Ask what the data would have been under interventions: abduction, action, prediction (Pearl, 2009, section 7.1).
 
-    Each call runs `fn` twice: unseen at the data, then intervened on with the same noise. A value that the
-    intervention does not reach stays exactly as it was. Latent sites that the data depends on, such as a Bayesian
+    Each call runs `fn` at the data, unseen by outer handlers, and then intervened on with the same noise. A value that
+    the intervention does not reach stays exactly as it was. Latent sites that the data depend on, such as a Bayesian
     model's parameters, take their values from an enclosing `Predictive` or `condition`.
 
     Args:
         fn: The model.
         data: Factual values by site name. Sites that the model observes itself count too.
         interventions: As for `do`.
+
+    Returns:
+        A model with the arguments, sites and return value of `fn`, in the counterfactual world.
 
     >>> import pyro, pyro.distributions as dist
     >>> def model():
@@ -193,9 +82,92 @@ def counterfactual(
 
     @functools.wraps(fn, updated=())
     def model(*args: Any, **kwargs: Any) -> Any:
-        with _FactualRun(values) as factual:
-            fn(*args, **kwargs)
+        factual = _factual_run(functools.partial(fn, *args, **kwargs), values)
         with do(data=interventions), _CounterfactualRun(factual):
             return fn(*args, **kwargs)
 
     return model
+
+
+def _factual_run(model: Callable[[], Any], data: Mapping[str, Any]) -> FactualRun:
+    """Run the model at the data, with every latent site at a draw from its posterior, or raise."""
+    mask, handlers = None, enclosing_handlers()
+    if handlers:
+        # `Predictive` masks everything, only to save work.
+        with block_messengers(lambda handler: getattr(handler, "mask", None) is False):
+            mask = get_mask()
+    run = FactualRun(Query(model, data, mask))()
+    if any(isinstance(handler, InitMessenger) for handler in handlers):
+        # `Predictive` first runs a model without its posterior samples, to learn the shapes of the sites.
+        with suppress(ValueError):
+            run = solved(run)
+        for name, (distribution, value, _) in run.latent.items():
+            run.sites[name] = AnyValue(name, distribution, value)
+        return run
+    run = solved(run)
+    require_independence(run)
+    run.require_seen()
+    require_consistency(run)
+    return run
+
+
+class _CounterfactualRun(SiteHandler):
+    """Runs the model again, on the noise and the minibatches of the factual run."""
+
+    def __init__(self, factual: FactualRun) -> None:
+        super().__init__({})
+        self.factual = factual
+        self.diverged = False
+        self.settled: Tensor | None = None
+
+    def handle(self, msg: Message) -> None:
+        name, source = msg["name"], self.factual.sites.get(msg["name"])
+        msg["infer"].pop(PARENTS, None)
+        if isinstance(msg["fn"], Unit):
+            return
+        site = Site(msg)
+        if site.computed is not None:
+            if SITE not in msg["infer"]:
+                msg["value"], msg["is_observed"] = self._recomputed(site), True
+        elif source is not None:
+            # What inner handlers did is part of the model, not of this query.
+            msg["infer"][SITE] = site
+            site.source, source.unchanged = source, None if self.diverged else site.distribution
+            site.resolve(msg)
+        else:
+            if msg["is_observed"] and supplied_value(name) is None:
+                # This branch of the model did not happen, so its `obs=` is not about this site.
+                msg["value"], msg["is_observed"] = None, False
+            return
+        self.settled = msg["value"]
+        self.settle(msg)
+
+    def before_reparam(self, msg: Message) -> None:
+        if msg["name"] in self.factual.reparametrised:
+            msg["value"], msg["is_observed"] = None, False
+
+    def _recomputed(self, site: Site) -> Tensor | None:
+        if site.name not in self.factual.equations or site.name in self.factual.stored:
+            return site.computed
+        delta, value, _ = self.factual.equations[site.name]
+        return FactualSite(site.name, delta, value).under(site.distribution)
+
+    def _pyro_sample(self, msg: Message) -> None:
+        self.settled = None
+        if site_is_subsample(msg) and msg["name"] in self.factual.query.subsamples:
+            msg["value"] = self.factual.query.subsamples[msg["name"]]
+        super()._pyro_sample(msg)
+
+    def _pyro_post_sample(self, msg: Message) -> None:
+        super()._pyro_post_sample(msg)
+        site = msg["infer"].get(SITE)
+        is_changed = self.settled is not None and msg["value"] is not self.settled
+        if is_changed or (site is not None and (site.interventions or site.name not in self.factual.sites)):
+            self.diverged = True
+
+    def _pyro_intervene(self, msg: Message) -> None:
+        super()._pyro_intervene(msg)
+        self.diverged = True
+
+    def _pyro_is_counterfactual(self, msg: Message) -> None:
+        msg["value"] = True

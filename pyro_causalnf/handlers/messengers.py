@@ -2,23 +2,31 @@
 
 import functools
 from collections.abc import Callable, Hashable, Mapping
+from types import SimpleNamespace
 from typing import Any, Self
 
 import torch
-from pyro.poutine.messenger import Messenger
+from pyro.distributions import Delta
+from pyro.poutine.condition_messenger import ConditionMessenger
+from pyro.poutine.messenger import Messenger, block_messengers
+from pyro.poutine.runtime import apply_stack, get_mask
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 from torch.distributions import Distribution, constraints
 
 from pyro_causalnf.errors import unknown
 from pyro_causalnf.handlers.columns import graph_of
-from pyro_causalnf.handlers.queries import Question
+from pyro_causalnf.handlers.deterministic import computed_value
 from pyro_causalnf.handlers.site import SITE, Message, Site, SiteIntervention, wide_dims
 from pyro_causalnf.handlers.sources import GivenNoise
+from pyro_causalnf.handlers.stack import enclosing_handlers, supplied_value
 from pyro_causalnf.interventions import as_tensor, broadcast, named, require_possible
 from pyro_causalnf.noise import sample_noise
+from pyro_causalnf.noise.gradients import guarded, inputs_of, leaves
 
 __all__ = ["SiteHandler", "do", "exogenous"]
+
+_SETTLED = "causal_settled"
 
 
 class SiteHandler(Messenger):
@@ -29,28 +37,55 @@ class SiteHandler(Messenger):
         self.values, self.strict = values, strict
         self.seen: dict[Hashable, None] = {}
         self.current: Message = None
+        self.outer: list[Messenger] = []
 
     def __enter__(self) -> Self:
-        self.seen = {}
+        self.seen, self.outer = {}, enclosing_handlers()
         return super().__enter__()
 
     def __exit__(self, *error: Any) -> None:
         super().__exit__(*error)
-        self.current = None
+        self.current, self.outer = None, []
         if self.strict and error[0] is None:
-            for name in self.values:
-                if name not in self.seen:
-                    raise KeyError(unknown("site", name, self.seen))
+            self.require_seen()
+
+    def require_seen(self) -> None:
+        for name in self.values:
+            if name not in self.seen:
+                raise KeyError(unknown("site", name, self.seen))
 
     def handle(self, msg: Message) -> None:
         raise NotImplementedError
+
+    def before_reparam(self, msg: Message) -> None:
+        """See a site before `poutine.reparam` replaces it."""
 
     def needs(self, name: str) -> bool:
         """Whether the site cannot be passed over."""
         return name in self.values
 
+    def settle(self, msg: Message) -> None:
+        """Keep a site's value from an outer `condition`, which would overwrite it before a trace records it."""
+        if msg["infer"].get(_SETTLED):
+            return
+        msg["infer"][_SETTLED] = True
+        others = [h for h in self.outer if not (isinstance(h, ConditionMessenger) and msg["name"] in h.data)]
+        if len(others) < len(self.outer):
+            with block_messengers(lambda handler: handler not in others):
+                apply_stack(msg)
+            msg["stop"] = True
+
+    def resolve(self, msg: Message) -> None:
+        """Apply what the handlers have asked of a site so far."""
+        site = msg["infer"][SITE]
+        site.resolve(msg)
+        if site.fixed is not None and self.outer and not msg["infer"].get(_SETTLED):
+            if site.computed is None and not site.was_observed:
+                site.warn_if_other(supplied_value(site.name, replayed=False))
+            self.settle(msg)
+
     def _pyro_sample(self, msg: Message) -> None:
-        if isinstance(msg, Question) or site_is_subsample(msg):
+        if site_is_subsample(msg):
             return
         self.seen[msg["name"]], self.current = None, msg
         if isinstance(msg["fn"], Distribution):
@@ -67,11 +102,19 @@ class SiteHandler(Messenger):
         if self.current is not None and self.current["name"] == msg["name"] and SITE in self.current["infer"]:
             self.current["infer"][SITE].fixed = None
 
+    def _pyro_get_init_messengers(self, msg: Message) -> None:
+        """`poutine.reparam` asks for the handlers that must come before it."""
+        msg["value"] = [*(msg["value"] or []), SimpleNamespace(_process_message=self.before_reparam)]
+
 
 class _Do(SiteHandler):
     def __enter__(self) -> Self:
         self.scenario_dims: set[int] = set()
         self.row_dims: set[int] = set()
+        self.has_acted = self.has_drawn = False
+        self.differentiable: set[Tensor] = set()
+        self.random_sites: list[str] = []
+        self.own_draw: Any = None
         return super().__enter__()
 
     def handle(self, msg: Message) -> None:
@@ -84,22 +127,51 @@ class _Do(SiteHandler):
                 node: self.values[node] for node in graph.nodes if node in self.values and node != msg["name"]
             }:
                 steps.append(columns)
-        if steps or (not msg["is_observed"] and self.scenario_dims & wide_dims(msg["fn"].batch_shape)):
+        # `replay` swaps the `infer` dict, which tells its values from the model's own draws.
+        self.own_draw = msg["infer"], distribution
+        computed = None if SITE in msg["infer"] or msg["infer"].get(_SETTLED) else computed_value(msg)
+        self.random_sites += [msg["name"]] * (computed is None and not steps)
+        if computed is not None and not steps:
+            if self.has_acted:
+                self._recompute(msg, computed)
+        elif steps or (not msg["is_observed"] and self.scenario_dims & wide_dims(msg["fn"].batch_shape)):
             site = Site.of(msg)
             site.interventions += steps
             site.shared_dims |= self.scenario_dims
-            site.resolve(msg)
+            self.has_acted |= bool(steps)
+            self.resolve(msg)
+
+    def _recompute(self, msg: Message, computed: Tensor) -> None:
+        """A stored value of a deterministic site, as among posterior samples, would cancel the intervention."""
+        name = msg["name"]
+        is_scored = isinstance(msg["fn"], Delta) and get_mask() is not False
+        if is_scored or supplied_value(name, replayed=False) is None:
+            return
+        if self.has_drawn and all(supplied_value(site, replayed=False) is None for site in self.random_sites):
+            raise ValueError(
+                f"The deterministic site {name!r} is given a value, which would hide the intervention. Give values for "
+                f"the sites that it is computed from instead, or pass it as data to cnf.counterfactual."
+            )
+        msg["value"], msg["is_observed"] = computed, True
+        self.settle(msg)
 
     def _pyro_post_sample(self, msg: Message) -> None:
         super()._pyro_post_sample(msg)
-        if SITE in msg["infer"]:
-            self.scenario_dims |= msg["infer"][SITE].scenario_dims - self.row_dims
-        if isinstance(msg["value"], Tensor) and isinstance(msg["fn"], Distribution):
-            rows = msg["value"].shape[: msg["value"].dim() - len(msg["fn"].event_shape)]
-            self.row_dims |= wide_dims(rows) - self.scenario_dims
-
-    def _pyro_outlook(self, msg: Message) -> None:
-        msg["args"][0].targets.extend(self.values)
+        if site_is_subsample(msg) or not isinstance(msg["value"], Tensor) or not isinstance(msg["fn"], Distribution):
+            return
+        site, value = msg["infer"].get(SITE), msg["value"]
+        if site is not None:
+            self.scenario_dims |= site.scenario_dims - self.row_dims
+        self.row_dims |= wide_dims(value.shape[: value.dim() - len(msg["fn"].event_shape)]) - self.scenario_dims
+        if site is not None and site.interventions:
+            self.differentiable |= leaves([value] if value.requires_grad else [])
+        elif not msg["is_observed"]:
+            self.has_drawn = True
+            if self.differentiable and msg["infer"] is self.own_draw[0] and "_enumerate_dim" not in msg["infer"]:
+                # Gradients in the model's own parameters are the business of Pyro's inference, as without `do`.
+                inputs = inputs_of(self.own_draw[1], value)
+                if leaves(inputs) & self.differentiable:
+                    msg["value"] = guarded(msg["name"], value, inputs)
 
 
 class _Exogenous(SiteHandler):
@@ -113,8 +185,8 @@ class _Exogenous(SiteHandler):
             require_possible(f"The noise for {name!r} holds", noise, constraints.real)
             noise = site.subsampled(noise, like.dim() - 1)
             broadcast(name, noise.shape, site.distribution.batch_shape + like.shape[1:])
-            site.source = GivenNoise(noise)
-            site.resolve(msg)
+            site.source = GivenNoise(name, noise)
+            self.resolve(msg)
 
 
 def do(
@@ -126,7 +198,8 @@ def do(
     """Intervene on sites of a Pyro model. Use it as `do(model, data)`, `@do(data=...)` or `with do(data=...)`.
 
     A site set to a value keeps its name, fills its plates and adds nothing to the log-density, which is then the
-    truncated factorisation. Of two nested interventions on a site, the outer acts on the result of the inner.
+    truncated factorisation (Pearl, 2009, section 3.2). Of two nested interventions on a site, the outer acts on the
+    result of the inner.
 
     Args:
         fn: The model.
@@ -134,6 +207,9 @@ def do(
             of a value that its site lacks are scenarios, and later sites share their noise along them. To set columns
             of a vector site, name the nodes of its flow, or give `{site: {column: intervention}}`.
         strict: Raise if a name is never sampled. Switch it off for models whose sites vary from run to run.
+
+    Returns:
+        The intervened model, or without `fn` a handler.
 
     >>> import pyro, pyro.distributions as dist
     >>> def model():
@@ -157,6 +233,9 @@ def exogenous(
         fn: The model.
         noise: By site name, as `abduct` returns it. Other sites draw fresh noise.
         strict: Raise if a name is never sampled.
+
+    Returns:
+        The model with that noise, or without `fn` a handler.
 
     >>> import pyro, pyro.distributions as dist
     >>> with exogenous(noise={"x": 0.5}):

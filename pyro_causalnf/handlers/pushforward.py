@@ -21,7 +21,7 @@ class Pushforward(StructuralDistribution):
     def __init__(self, name: str, natural: Distribution, function: Callable[[Tensor], Tensor]) -> None:
         super().__init__(natural.batch_shape, natural.event_shape, validate_args=False)
         self.name, self.natural, self.function = name, natural, function
-        self.original: Distribution = natural.original if isinstance(natural, Pushforward) else natural
+        self.original: Distribution = getattr(natural, "original", natural)
         self.has_rsample = natural.has_rsample
 
     @property

@@ -15,8 +15,9 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from pyro_causalnf.errors import warn
+from pyro_causalnf.handlers.deterministic import as_delta, computed_value
 from pyro_causalnf.handlers.pushforward import Pushforward
-from pyro_causalnf.handlers.sources import FactualSite, GivenNoise
+from pyro_causalnf.handlers.sources import GivenNoise, Source
 from pyro_causalnf.handlers.vector import IntervenedVector
 from pyro_causalnf.interventions import Intervention, as_tensor, broadcast, intervened_value, is_function
 from pyro_causalnf.noise import from_noise, sample_noise
@@ -34,7 +35,12 @@ SITE = "causal_site"
 class Site:
     """A sample statement as the model made it, broadcast to all enclosing plates.
 
+    Args:
+        msg: The statement's message.
+        units: The sizes of batch dimensions that no plate declares.
+
     Attributes:
+        computed: The value that the model computed, if the site is deterministic. Plates do not expand it.
         source: Fixes the site's noise.
         interventions: From the innermost handler to the outermost. Each acts on the result of the one before.
         shared_dims: Batch dimensions along which a fresh draw must use one noise.
@@ -42,17 +48,24 @@ class Site:
         fixed: The site's value, if nothing is left to chance.
     """
 
-    def __init__(self, msg: Message) -> None:
+    def __init__(self, msg: Message, units: dict[int, int] | None = None) -> None:
         self.name: str = msg["name"]
         # Outer plates have not seen the message yet, but a value that is set now must already fill them.
         self.plates = {frame.dim: frame for frame in get_plates() if frame.dim is not None}
-        shape = msg["fn"].batch_shape
-        for dim, frame in self.plates.items():
-            shape = broadcast(self.name, shape, (frame.size,) + (1,) * (-dim - 1))
-        self.distribution: Distribution = _expanded(msg["fn"], shape)
         self.given = None if msg["value"] is None else as_tensor(self.name, msg["value"])
         self.was_observed: bool = msg["is_observed"]
-        self.source: FactualSite | GivenNoise | None = None
+        self.computed = computed_value(msg)
+        self.source: Source | None = None
+        if self.computed is None:
+            shape = msg["fn"].batch_shape
+            for dim, frame in self.plates.items():
+                # A plate without a size has the size -1.
+                shape = broadcast(self.name, shape, (abs(frame.size),) + (1,) * (-dim - 1))
+            self.distribution: Any = _expanded(msg["fn"], shape)
+        else:
+            sizes = {**(units or {}), **{dim: frame.size for dim, frame in self.plates.items()}}
+            self.distribution = as_delta(self.computed, len(msg["fn"].event_shape), sizes)
+            self.source = GivenNoise(self.name, self.computed)
         self.interventions: list[SiteIntervention] = []
         self.shared_dims: set[int] = set()
         self.scenario_dims: set[int] = set()
@@ -104,19 +117,22 @@ class Site:
         self.fixed = value if is_fixed else None
 
     def restore(self, msg: Message) -> None:
-        """Undo an outer `condition` on a fixed site, so that the order of the two handlers does not matter."""
+        """Undo an outer handler's value for a fixed site, so that the order of the two handlers does not matter."""
         if msg["name"] != self.name:
             # That is how `poutine.do` marks its intervention.
             self.fixed = None
-        if self.fixed is None or msg["value"] is self.fixed:
-            return
-        other = as_tensor(self.name, msg["value"], self.fixed.device)
-        if not torch.isclose(other.double(), self.fixed.double()).all():
-            warn(
-                f"An outer handler gave site {self.name!r} another value than the one it is fixed to. The model keeps "
-                "the fixed one, but an outer trace records the other. Leave the site out of that handler's data."
-            )
-        msg["value"] = self.fixed
+        if self.fixed is not None and msg["value"] is not self.fixed:
+            self.warn_if_other(msg["value"])
+            msg["value"] = self.fixed
+
+    def warn_if_other(self, value: Any) -> None:
+        if self.fixed is not None and value is not None:
+            other = as_tensor(self.name, value, self.fixed.device)
+            if not torch.isclose(other.double(), self.fixed.double()).all():
+                warn(
+                    f"An outer handler gives site {self.name!r} another value than the one it is fixed to. The model "
+                    "keeps the fixed one. Leave the site out of that handler's data."
+                )
 
     def _intervened(self) -> tuple[Distribution, Tensor | None, bool]:
         """Return the site's distribution, its value unless one must be drawn, and whether that value is fixed."""

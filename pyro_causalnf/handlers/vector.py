@@ -50,6 +50,7 @@ class IntervenedVector(ColumnDistribution):
             )
         super().__init__(graph_of(natural), natural.batch_shape, natural.event_shape[0])
         self.natural, self.interventions, self.has_rsample = natural, interventions, natural.has_rsample
+        self.original: Distribution = getattr(natural, "original", natural)
         names = range(self.event_shape[0]) if self.graph is None else self.graph.nodes
         for name in interventions:
             if name not in names:

@@ -2,13 +2,17 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
 from pyro_causalnf.noise.deferred import Deferred
-from pyro_causalnf.noise.protocol import from_noise, to_noise
+from pyro_causalnf.noise.gradients import guarded, inputs_of, leaves
+from pyro_causalnf.noise.protocol import from_noise, sample_noise, to_noise
+from pyro_causalnf.noise.wrappers import WRAPPERS
+from pyro_causalnf.seeding import seeded
 
 __all__ = ["Factual"]
 
@@ -35,28 +39,61 @@ class Factual:
         if isinstance(new, Deferred) and isinstance(old, Deferred) and new.mechanism is old.mechanism:
             if (unchanged := new.same_parents(old)) is None:
                 return self.value
-            value = (
-                new.mechanism.counterfactual_shortcut(self.value, old.parents, new.parents)
-                if "noise" not in vars(self)
-                else None
-            )
+            if not new.mechanism.is_pure:
+                self._require_same_noise(new)
+            has_noise = "noise" in vars(self)
+            value = None if has_noise else new.mechanism.counterfactual_shortcut(self.value, old.parents, new.parents)
             value = from_noise(new, self.noise) if value is None else value
-            return _keep_where(unchanged[(..., *[None] * len(new.event_shape))], self.value, value)
+            return self._merged(new, unchanged[(..., *[None] * len(new.event_shape))], value)
         try:
             noise = self.noise
         except TypeError:
             # A site needs no noise rule as long as the intervention does not reach it.
-            if all(torch.eq(new.log_prob(x), old.log_prob(x)).all() for x in (self.value, new.sample())):
+            if self.is_same(new) and not self._has_new_inputs([new.log_prob(self.value)]):
                 return self.value
             raise
+        self._require_same_noise(new)
         value = from_noise(new, noise)
         # Equal parents give equal bits, so this finds the rows that nothing reached.
-        return _keep_where(value == from_noise(old, noise), self.value, value)
+        return self._merged(new, value == from_noise(old, noise), value)
+
+    def is_same(self, new: Distribution) -> bool:
+        """Whether a distribution scores as the factual one does, at the factual value and at a draw."""
+        return all(torch.eq(new.log_prob(x), self.distribution.log_prob(x)).all() for x in (self.value, new.sample()))
+
+    def _merged(self, new: Distribution, unchanged: Tensor, recomputed: Tensor) -> Tensor:
+        """The gradient is always the recomputed value's, so that an optimizer can start from the null intervention."""
+        factual = self.value.to(recomputed.dtype)
+        if recomputed.requires_grad:
+            factual = factual.detach() + (recomputed - recomputed.detach())
+        value = torch.where(unchanged, factual, recomputed)
+        inputs = inputs_of(new, value)
+        # If nothing reaches the node, it keeps its value whatever its weights are.
+        if inputs and unchanged.all() and self.is_same(new) and not self._has_new_inputs(inputs):
+            return value
+        return guarded(self.name, value, inputs)
+
+    def _has_new_inputs(self, inputs: list[Tensor]) -> bool:
+        """Whether a gradient could go from these tensors to something that the factual distribution does not read."""
+        inputs = [tensor for tensor in inputs if tensor.requires_grad]
+        return bool(inputs) and not leaves(inputs) <= leaves([self.distribution.log_prob(self.value)])
+
+    def _require_same_noise(self, new: Distribution) -> None:
+        """A model may choose a site's family by its parents, and one family's noise can mean nothing to another."""
+        before, after = _families(self.distribution), _families(new)
+        if before != after:
+            first, second = (seeded(0, self.value.device)(sample_noise)(d, (8,)) for d in (self.distribution, new))
+            if first.shape != second.shape or not torch.allclose(first.double(), second.double()):
+                raise ValueError(
+                    f"{self.name!r} is a {before[0].__name__} in the data and a {after[0].__name__} under the "
+                    "intervention, and the two have different noise. Sample the noise at a site of its own, and "
+                    f"compute {self.name!r} from it with pyro.deterministic."
+                )
 
 
-def _keep_where(unchanged: Tensor, factual: Tensor, recomputed: Tensor) -> Tensor:
-    """The gradient is always the recomputed value's, so that an optimizer can start from the null intervention."""
-    factual = factual.to(recomputed.dtype)
-    if recomputed.requires_grad:
-        factual = factual.detach() + (recomputed - recomputed.detach())
-    return torch.where(unchanged, factual, recomputed)
+def _families(distribution: Any) -> list[type]:
+    """List the classes that a distribution is built from, outermost first. Equal lists mean equal noise."""
+    distribution = getattr(distribution, "original", distribution)
+    inner = getattr(distribution, "base_dist", None)
+    is_wrapper = isinstance(distribution, WRAPPERS)
+    return [type(distribution)] * (not is_wrapper) + ([] if inner is None else _families(inner))

@@ -6,14 +6,16 @@ means nothing. The noise is float64 whatever the site's dtype: rounding it could
 
 import math
 
+import pyro.distributions
 import torch
+from pyro.distributions import OrderedLogistic
 from scipy import special
 from torch import Tensor
 from torch.distributions import Bernoulli, Categorical, Poisson
 from torch.distributions.utils import probs_to_logits
 
 from pyro_causalnf.noise.normal import FAR, normal_between, normal_quantile
-from pyro_causalnf.noise.protocol import from_noise, sample_noise, to_noise
+from pyro_causalnf.noise.protocol import from_noise, sample_noise, share_rule, to_noise
 from pyro_causalnf.noise.special import on_cpu
 from pyro_causalnf.seeding import normal, uniform
 
@@ -76,6 +78,29 @@ def _(distribution: Poisson, value: Tensor) -> Tensor:
     return _draw_between(low, _top_of(value, distribution.rate))
 
 
+@sample_noise.register
+def _(distribution: OrderedLogistic, shape: torch.Size) -> Tensor:
+    return normal(shape, distribution.predictor.new_empty((), dtype=torch.float64))
+
+
+def _level_edges(distribution: OrderedLogistic) -> Tensor:
+    """Return the noises at which one level gives way to the next, on a last axis."""
+    logits = (distribution.cutpoints.double() - distribution.predictor.double()[..., None]).detach()
+    return normal_quantile(logits.sigmoid(), (-logits).sigmoid())
+
+
+@from_noise.register
+def _(distribution: OrderedLogistic, noise: Tensor) -> Tensor:
+    return (noise[..., None] > _level_edges(distribution)).sum(-1)
+
+
+@to_noise.register
+def _(distribution: OrderedLogistic, value: Tensor) -> Tensor:
+    edges = _level_edges(distribution)
+    is_below = torch.arange(edges.shape[-1], device=edges.device) < value[..., None]
+    return _draw_between(torch.where(is_below, edges, -FAR).amax(-1), torch.where(is_below, FAR, edges).amin(-1))
+
+
 def _logits(distribution: Categorical) -> Tensor:
     logits = distribution.logits.detach().double()
     if "probs" in vars(distribution):
@@ -113,3 +138,8 @@ def _(distribution: Categorical, value: Tensor) -> Tensor:
     first = clocks.gather(-1, winner[..., :1].long())
     won = winner == torch.arange(logits.shape[-1], device=logits.device)
     return -torch.where(won, first.log() + logits, (clocks + first * logits.exp()).log())
+
+
+# Pyro's versions only compute the same log-probability faster.
+share_rule(pyro.distributions.Categorical, Categorical)
+share_rule(pyro.distributions.Poisson, Poisson)

@@ -9,8 +9,12 @@ from torch import Tensor
 from torch import distributions as dist
 
 from pyro_causalnf.noise.protocol import from_noise, sample_noise, to_noise
+from pyro_causalnf.seeding import normal, uniform
 
 __all__: list[str] = []
+
+# A uniform draw of exactly zero would give infinite noise.
+_LEAST_RANK = 2.0**-53
 
 
 def _register(
@@ -21,7 +25,10 @@ def _register(
     @sample_noise.register(family)
     def _(distribution: dist.Distribution, shape: torch.Size) -> Tensor:
         _, scale = loc_scale(distribution)
-        return standard(scale.new_zeros(()), scale.new_ones(())).sample(shape)
+        if family is dist.Normal:
+            return normal(shape, scale)
+        zero = scale.new_zeros((), dtype=torch.float64)
+        return standard(zero, zero + 1).icdf(uniform(shape, zero).clamp(min=_LEAST_RANK)).to(scale.dtype)
 
     @from_noise.register(family)
     def _(distribution: dist.Distribution, noise: Tensor) -> Tensor:
@@ -44,7 +51,7 @@ _register(dist.HalfCauchy, lambda _, one: dist.HalfCauchy(one), lambda distribut
 
 @sample_noise.register
 def _(distribution: dist.MultivariateNormal, shape: torch.Size) -> Tensor:
-    return distribution.loc.new_empty((*shape, *distribution.event_shape)).normal_()
+    return normal((*shape, *distribution.event_shape), distribution.loc)
 
 
 @from_noise.register

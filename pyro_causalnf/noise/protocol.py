@@ -1,46 +1,125 @@
-"""A distribution seen as a structural equation: exogenous noise in, value out."""
+"""A distribution seen as a structural equation: exogenous noise in, value out.
 
+Each of the three functions dispatches on the distribution's class. To give another family a noise rule, register all
+three, as with `functools.singledispatch`. A subclass inherits its family's rule as long as it samples and scores as
+the family does.
+"""
+
+import functools
 from abc import abstractmethod
-from collections.abc import Sequence
-from functools import singledispatch
-from typing import NoReturn
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, cast
 
 import torch
 from pyro.distributions import TorchDistribution
 from torch import Tensor
 from torch.distributions import Distribution
 
+from pyro_causalnf.seeding import seeded
+
 __all__ = ["StructuralDistribution", "from_noise", "sample_noise", "to_noise"]
 
+# How many values a subclass must draw as its family does. They show a truncation of one part in a thousand.
+_TRIAL_VALUES = 4096
 
-def _unregistered(distribution: Distribution) -> NoReturn:
+
+def _no_rule(distribution: Distribution, reason: str = "") -> NoReturn:
     name = type(distribution).__name__
     raise TypeError(
-        f"No exogenous noise is defined for a {name} distribution. Register it with "
+        f"No exogenous noise is defined for a {name} distribution{reason}. Register it with "
         f"@cnf.noise.sample_noise.register({name}), and likewise for cnf.noise.from_noise and cnf.noise.to_noise."
     )
 
 
-@singledispatch
+def _acts_as(family: Any, distribution: Any) -> bool:
+    """Whether an instance of a subclass samples and scores as its family does."""
+    own = type(distribution)
+    if own.sample is family.sample and own.rsample is family.rsample and own.log_prob is family.log_prob:
+        return True
+    shape = torch.Size([max(1, _TRIAL_VALUES // max(1, distribution.batch_shape.numel()))])
+    # A family's default `sample` would call the subclass's `rsample`.
+    draw = family.rsample if family.sample is Distribution.sample else family.sample
+    pairs = [(own.sample, draw), *[(own.rsample, family.rsample)] * (own.rsample is not family.rsample)]
+    try:
+        with seeded(0), torch.no_grad():
+            value = draw(distribution, shape)
+            scores = own.log_prob(distribution, value), family.log_prob(distribution, value)
+            draws = [[seeded(0, value.device)(method)(distribution, shape) for method in pair] for pair in pairs]
+            return all(torch.allclose(a.double(), b.double(), atol=1e-4, equal_nan=True) for a, b in (scores, *draws))
+    except (NotImplementedError, RuntimeError, ValueError):
+        return False
+
+
+def _rule(default: Callable[..., Tensor]) -> "functools._SingleDispatchCallable[Tensor]":
+    """`singledispatch`, except that a subclass with another distribution inherits nothing."""
+    generic = functools.singledispatch(default)
+
+    @functools.wraps(generic)
+    def checked(distribution: Distribution, argument: Any) -> Tensor:
+        family = next(cls for cls in type(distribution).__mro__ if cls in generic.registry)
+        if family not in (object, StructuralDistribution) and not _acts_as(family, distribution):
+            _no_rule(distribution, f", which does not sample and score as a {family.__name__} does")
+        return generic.registry[family](distribution, argument)
+
+    return cast(Any, checked)
+
+
+@_rule
 def sample_noise(distribution: Distribution, shape: torch.Size) -> Tensor:
-    """Draw noise for values of batch shape `shape`. Its distribution never depends on the parents."""
-    _unregistered(distribution)
+    """Draw exogenous noise. Its distribution never depends on the parents.
+
+    Returns:
+        The noise for values of batch shape `shape`. A vector or a category has further axes.
+
+    >>> from pyro.distributions import Categorical
+    >>> sample_noise(Categorical(torch.ones(3)), torch.Size([5])).shape
+    torch.Size([5, 3])
+    """
+    _no_rule(distribution)
 
 
-@singledispatch
+@_rule
 def from_noise(distribution: Distribution, noise: Tensor) -> Tensor:
-    """Map noise to a value, with no randomness."""
-    _unregistered(distribution)
+    """Apply the structural equation, with no randomness.
+
+    Returns:
+        The value that the noise gives.
+
+    >>> from pyro.distributions import Normal
+    >>> from_noise(Normal(10.0, 2.0), torch.tensor(0.5))
+    tensor(11.)
+    """
+    _no_rule(distribution)
 
 
-@singledispatch
+@_rule
 def to_noise(distribution: Distribution, value: Tensor) -> Tensor:
-    """Map a value back to noise. Where many noises give the value, draw one from their posterior."""
-    _unregistered(distribution)
+    """Invert the structural equation.
+
+    Returns:
+        The noise that gives the value. Where many noises do, a draw from their posterior.
+
+    >>> from pyro.distributions import Normal
+    >>> to_noise(Normal(10.0, 2.0), torch.tensor(11.0))
+    tensor(0.5000)
+    """
+    _no_rule(distribution)
 
 
 class StructuralDistribution(TorchDistribution):
-    """A distribution that carries its own structural equation, and so needs no registering."""
+    """A distribution with the three functions as methods, so that it needs no registering. They give it `rsample`.
+
+    >>> class Doubled(StructuralDistribution):
+    ...     arg_constraints = {}
+    ...     def sample_noise(self, shape):
+    ...         return torch.randn(shape)
+    ...     def from_noise(self, noise):
+    ...         return 2 * noise
+    ...     def to_noise(self, value):
+    ...         return value / 2
+    >>> to_noise(Doubled(), torch.tensor(3.0))
+    tensor(1.5000)
+    """
 
     @abstractmethod
     def sample_noise(self, shape: torch.Size) -> Tensor: ...
@@ -58,3 +137,9 @@ class StructuralDistribution(TorchDistribution):
 sample_noise.register(StructuralDistribution, lambda distribution, shape: distribution.sample_noise(shape))
 from_noise.register(StructuralDistribution, lambda distribution, noise: distribution.from_noise(noise))
 to_noise.register(StructuralDistribution, lambda distribution, value: distribution.to_noise(value))
+
+
+def share_rule(subclass: type, family: type) -> None:
+    """Give a subclass that is known to keep its family's distribution the family's rule, with no check on each use."""
+    for function in (sample_noise, from_noise, to_noise):
+        function.register(subclass, function.registry[family])

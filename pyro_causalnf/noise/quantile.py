@@ -14,6 +14,7 @@ from pyro_causalnf.errors import warn
 from pyro_causalnf.noise.normal import normal_quantile
 from pyro_causalnf.noise.protocol import from_noise, sample_noise, to_noise
 from pyro_causalnf.noise.special import differentiable, on_cpu
+from pyro_causalnf.seeding import normal
 
 __all__: list[str] = []
 
@@ -75,7 +76,7 @@ _STUDENT = _Family(
 @sample_noise.register(StudentT)
 def _(distribution: Gamma | Beta | StudentT, shape: torch.Size) -> Tensor:
     like = distribution.loc if isinstance(distribution, StudentT) else distribution.mean
-    return like.new_empty(shape).normal_()
+    return normal(shape, like)
 
 
 @from_noise.register

@@ -4,20 +4,23 @@ from typing import Any
 
 import torch
 from pyro.contrib.zuko import ZukoToPyro
-from pyro.distributions import Delta, MaskedDistribution
+from pyro.distributions import Delta, FoldedDistribution, MaskedDistribution
 from pyro.distributions.torch_distribution import ExpandedDistribution
 from torch import Tensor
 from torch.distributions import Distribution, Independent, Transform, TransformedDistribution
 
 from pyro_causalnf.noise.deferred import Deferred
-from pyro_causalnf.noise.protocol import from_noise, sample_noise, to_noise
+from pyro_causalnf.noise.protocol import from_noise, sample_noise, share_rule, to_noise
 
-__all__ = ["representative", "unwrapped"]
+__all__ = ["WRAPPERS", "innermost", "representative", "unwrapped"]
+
+WRAPPERS = (MaskedDistribution, ExpandedDistribution, Deferred)
+"""The distributions that change neither the values nor the event shape of their `base_dist`."""
 
 
 def unwrapped(distribution: Any) -> Distribution:
     """Strip the wrappers that change neither the values nor the event shape."""
-    while isinstance(distribution, MaskedDistribution | ExpandedDistribution | Deferred):
+    while isinstance(distribution, WRAPPERS):
         distribution = distribution.base_dist
     if not isinstance(distribution, ZukoToPyro):
         return distribution
@@ -25,6 +28,12 @@ def unwrapped(distribution: Any) -> Distribution:
     # A zuko flow holds its transform from values to noise. Importing zuko for its class would change global settings.
     is_flow = hasattr(inner, "transform") and hasattr(inner, "base")
     return TransformedDistribution(inner.base, inner.transform.inv, validate_args=False) if is_flow else inner
+
+
+def innermost(distribution: Any) -> Distribution:
+    """Also strip `to_event`, which leaves the distribution of each independent entry."""
+    distribution = unwrapped(distribution)
+    return innermost(distribution.base_dist) if isinstance(distribution, Independent) else distribution
 
 
 def representative(distribution: Any) -> Distribution:
@@ -36,7 +45,7 @@ def _spread(distribution: Distribution, value: Tensor) -> Tensor:
     return value.expand(torch.broadcast_shapes(value.shape, distribution.batch_shape + distribution.event_shape))
 
 
-for _wrapper in (MaskedDistribution, ExpandedDistribution, Deferred, ZukoToPyro):
+for _wrapper in (*WRAPPERS, ZukoToPyro):
     sample_noise.register(_wrapper, lambda outer, shape: sample_noise(unwrapped(outer), shape))
     from_noise.register(_wrapper, lambda outer, noise: from_noise(unwrapped(outer), noise))
     to_noise.register(_wrapper, lambda outer, value: to_noise(unwrapped(outer), _spread(outer, value)))
@@ -56,8 +65,9 @@ def _bijections(distribution: TransformedDistribution) -> list[Transform]:
     for transform in distribution.transforms:
         if not transform.bijective:
             raise TypeError(
-                f"Noise cannot be recovered through {type(transform).__name__}, which is not bijective. Write a "
-                "distribution class for the site and register it with cnf.noise.sample_noise, from_noise and to_noise."
+                f"The noise of a {type(distribution).__name__} cannot be recovered through {type(transform).__name__}, "
+                "which is not bijective. Write a distribution class for the site and register it with "
+                "cnf.noise.sample_noise, from_noise and to_noise."
             )
     return distribution.transforms
 
@@ -81,6 +91,9 @@ def _(distribution: TransformedDistribution, value: Tensor) -> Tensor:
         value = transform.inv(value)
     return to_noise(distribution.base_dist, value)
 
+
+# Its transform is not bijective, which is the clearer reason to refuse it.
+share_rule(FoldedDistribution, TransformedDistribution)
 
 # A deterministic site ignores its noise.
 sample_noise.register(Delta, lambda delta, shape: delta.v.new_zeros(shape))

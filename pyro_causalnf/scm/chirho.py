@@ -1,4 +1,4 @@
-"""Lets ChiRho's handlers work on learnt sites. It only answers their messages, and does not import ChiRho."""
+"""Lets other libraries' handlers work on a model's sites. It answers ChiRho's messages, and does not import ChiRho."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,39 +9,59 @@ from pyro.poutine.messenger import Messenger
 from torch import Tensor
 from torch.distributions import Transform, constraints
 
-from pyro_causalnf.mechanisms.scalar.distribution import ScalarDistribution
-from pyro_causalnf.mechanisms.scalar.numeric import Continuous
+from pyro_causalnf.handlers.site import SITE
 
-__all__ = ["ChiRhoAdapter"]
+__all__ = ["InterventionWatcher"]
 
 
-class ChiRhoAdapter(Messenger):
-    """Gives users' values the dtype of their site, since ChiRho stacks the two, and shows ChiRho the site's noise."""
+class InterventionWatcher(Messenger):
+    """Notes which sites are set, by `cnf.do`, `poutine.do` or ChiRho's `do`.
+
+    For ChiRho it also gives users' values the dtype of their site, since it stacks the two, and shows it the noise.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.targets: set[str] = set()
+        self.name = ""
+        self.infer: dict[str, Any] = {}
+
+    def _pyro_sample(self, msg: Any) -> None:
+        # Outer handlers may replace both.
+        self.name, self.infer = msg["name"], msg["infer"]
+
+    def _pyro_post_sample(self, msg: Any) -> None:
+        # `poutine.do` renames the site that it sets.
+        if msg["name"].endswith("__CF") or getattr(self.infer.get(SITE), "interventions", None):
+            self.targets.add(self.name)
 
     def _pyro_intervene(self, msg: Any) -> None:
         natural, *actions = msg["args"]
+        if any(action is not None for action in actions):
+            self.targets.add(msg["name"])
         if isinstance(natural, Tensor):
             msg["args"] = (natural, *(_cast(action, natural) for action in actions))
 
     def _pyro_observe(self, msg: Any) -> None:
         distribution, *values = msg["args"]
-        if isinstance(distribution, ScalarDistribution):
+        if hasattr(distribution, "like"):
             values = [_cast(value, distribution.like) if not callable(value) else value for value in values]
-        if isinstance(distribution, Continuous):
-            # ChiRho carries noise from the factual world to the others only for a TransformedDistribution.
-            distribution = TransformedDistribution(
-                Normal(distribution.like.new_zeros(()), 1.0), [_Equation(distribution)], validate_args=False
-            )
+            if distribution.has_rsample:
+                # ChiRho carries noise from the factual world to the others only for a TransformedDistribution.
+                noise = Normal(distribution.like.new_zeros(()), 1.0)
+                distribution = TransformedDistribution(noise, [_Equation(distribution)], validate_args=False)
         msg["args"] = (distribution, *values)
 
 
 class _Equation(Transform):
+    """A learnt continuous distribution as a map from standard normal noise to values."""
+
     domain = constraints.real
     codomain = constraints.real
     bijective = True
     sign = 1
 
-    def __init__(self, distribution: Continuous) -> None:
+    def __init__(self, distribution: Any) -> None:
         super().__init__()
         self.distribution = distribution
 
@@ -52,7 +72,7 @@ class _Equation(Transform):
         return self.distribution.to_noise(value)
 
     def log_abs_det_jacobian(self, x: Tensor, y: Tensor) -> Tensor:
-        return -self.distribution.normalise(y)[1]
+        return Normal(0.0, 1.0, validate_args=False).log_prob(x) - self.distribution.log_prob(y)
 
     def forward_shape(self, shape: Sequence[int]) -> torch.Size:
         return torch.broadcast_shapes(shape, self.distribution.batch_shape)

@@ -10,6 +10,7 @@ from torch.distributions import Distribution
 from pyro_causalnf.interventions import Intervention, intervened_value, is_function
 from pyro_causalnf.mechanisms import Values
 from pyro_causalnf.noise import Factual, from_noise
+from pyro_causalnf.noise.gradients import guarded, guarded_like, inputs_of
 
 if TYPE_CHECKING:
     from pyro_causalnf.scm.sweeps import MechanismGraph
@@ -29,7 +30,9 @@ def evaluate(
     """Compute `nodes`, which are in topological order, under interventions. Other nodes keep their `start` values."""
     world, do = dict(start or {}), do or {}
     for node in nodes:
-        value = source(node, world, node in do and not is_function(do[node]))
+        value = source(node, world, is_replaced := node in do and not is_function(do[node]))
+        if torch.is_grad_enabled() and not is_replaced:
+            value = guarded_like(value, map(world.get, model.mechanism(node).parents))
         world[node] = intervened_value(node, do[node], value, model.settable(node, world)) if node in do else value
     return world
 
@@ -41,7 +44,9 @@ def from_noises(model: "MechanismGraph", noise: Callable[[str, Distribution], Te
         distribution = model.deferred(node, world).first_row if is_replaced else model.mechanism(node)(world)
         drawn = noise(node, distribution)
         if not is_replaced:
-            return from_noise(distribution, drawn)
+            value = from_noise(distribution, drawn)
+            is_learnt = model.mechanism(node).is_pure and torch.is_grad_enabled()
+            return guarded(node, value, inputs_of(model.deferred(node, world) if is_learnt else distribution, value))
         one_row = from_noise(distribution, drawn[(slice(1),) * min(len(rows), drawn.dim())])
         return one_row.new_zeros(()).expand(rows + distribution.event_shape)
 

@@ -4,14 +4,12 @@ from collections.abc import Sequence
 from functools import cached_property
 
 import torch
-from pyro.distributions import TransformModule
 from torch import Tensor
 from torch.distributions import Distribution
 
 from pyro_causalnf.errors import listing
-from pyro_causalnf.flows.triangular import Edits, TriangularTransform
+from pyro_causalnf.flows.triangular import Edits, TriangularModule
 from pyro_causalnf.handlers.columns import ColumnDistribution
-from pyro_causalnf.mechanisms.scalar.numeric import Continuous
 from pyro_causalnf.noise import sample_noise, to_noise
 from pyro_causalnf.scm.sweeps import MechanismGraph
 
@@ -22,7 +20,7 @@ class JointDistribution(ColumnDistribution):
     """All nodes in one vector. Its noise is the nodes' noises side by side; an unordered category has several."""
 
     def __init__(self, model: MechanismGraph, batch_shape: Sequence[int] = ()) -> None:
-        super().__init__(model.graph, batch_shape, len(model.nodes))
+        super().__init__(model.graph, batch_shape, len(_scalar_nodes(model)))
         self.model = model
         self.has_rsample = not any(model.mechanism(node).domain.discrete for node in model.nodes)
 
@@ -70,12 +68,12 @@ class JointDistribution(ColumnDistribution):
         return _unstack(nodes, value)
 
 
-class ModelTransform(TriangularTransform, TransformModule):
+class ModelTransform(TriangularModule):
     """A model of continuous nodes as a bijection from its noise to its values. It shares the model's weights."""
 
     def __init__(self, model: MechanismGraph) -> None:
         super().__init__()
-        if discrete := [node for node in model.nodes if model.mechanism(node).domain.discrete]:
+        if discrete := [node for node in _scalar_nodes(model) if model.mechanism(node).domain.discrete]:
             raise ValueError(f"A transform needs continuous nodes, and {listing(discrete)} are not. Use joint().")
         self.model, self.graph, self.nodes = model, model.graph, model.nodes
 
@@ -92,9 +90,18 @@ class ModelTransform(TriangularTransform, TransformModule):
         return _stack(self.model.simulate(u.shape[:-1], do, noise=_unstack(nodes, u)))
 
 
+def _scalar_nodes(model: MechanismGraph) -> Sequence[str]:
+    if vectors := [node for node in model.nodes if model.mechanism(node).domain.shape]:
+        raise ValueError(
+            f"This view has one column per node, and {listing(vectors)} need more. Call the model itself, which has a "
+            "site per node."
+        )
+    return model.nodes
+
+
 def _normalize(distribution: Distribution, value: Tensor) -> tuple[Tensor, Tensor]:
     """Return a value's noise and the log of its slope."""
-    if isinstance(distribution, Continuous):
+    if hasattr(distribution, "normalise"):
         return distribution.normalise(value)
     keep_graph = torch.is_grad_enabled()
     with torch.enable_grad():

@@ -193,3 +193,25 @@ def test_context_batches_and_reaches_every_node():
 def test_mistakes(mistake, message):
     with pytest.raises((ValueError, TypeError), match=message):
         mistake()
+
+
+@pytest.mark.parametrize("name", ["affine", "conditional"])
+def test_a_flow_under_a_used_name_is_refused(name):
+    def step(flow, **options):
+        def model():
+            pyro.module("flow", flow, **options)
+            pyro.sample("values", distribution(flow), obs=torch.zeros(5))
+
+        return SVI(model, lambda: None, pyro.optim.Adam({"lr": 0.01}), Trace_ELBO()).step()
+
+    first, second = step(FLOWS[name]()), FLOWS[name]()
+    with pytest.raises(ValueError, match="under the name 'flow'"):
+        step(second)
+    assert step(second, update_module_params=True) < first
+
+
+def test_the_inverse_is_a_module_with_the_same_weights():
+    flow, x = CausalFlow(DIAMOND), torch.randn(3, 5)
+    assert list(map(id, flow.inv.parameters())) == list(map(id, flow.parameters())) and flow.inv.inv is flow
+    noise = dist.TransformedDistribution(flow.distribution(), [copy.deepcopy(flow.inv)])
+    torch.testing.assert_close(noise.log_prob(x), dist.Normal(0.0, 1.0).log_prob(x).sum(-1))

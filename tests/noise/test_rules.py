@@ -110,3 +110,95 @@ def test_other_distributions_say_how_to_register_them():
         to_noise(dist.FoldedDistribution(dist.Normal(1.0, 1.0)), torch.ones(()))
     noise.to_noise.register(Angle, lambda law, value: value - law.loc)
     assert to_noise(Angle(1.0, 1.0), torch.zeros(())) == -1
+
+
+def families():
+    one, pair = torch.ones(()), torch.tensor([1.0, 2.0])
+    return [
+        dist.AVFMultivariateNormal(pair, pair.diag(), torch.zeros(2, 1, 2)),
+        dist.OMTMultivariateNormal(pair, pair.diag()),
+        dist.NanMaskedMultivariateNormal(pair, pair.diag()),
+        dist.NanMaskedNormal(one, 2.0),
+        dist.AffineBeta(2.0, 3.0, 1.0, 2.0),
+        dist.Chi2(3.0),
+        dist.InverseGamma(3.0, 2.0),
+        dist.Kumaraswamy(2.0, 3.0),
+        dist.LogisticNormal(pair, 1.0),
+        dist.Pareto(1.0, 3.0),
+        dist.OrderedLogistic(one, pair),
+    ]
+
+
+@pytest.mark.parametrize("distribution", families(), ids=lambda distribution: type(distribution).__name__)
+def test_pyros_subclasses_get_a_rule_that_gives_their_own_distribution(distribution):
+    values = from_noise(distribution, sample_noise(distribution, torch.Size([1500])))
+    assert (stats.ks_2samp(values, distribution.sample(torch.Size([1500]))).pvalue > 1e-3).all()
+    torch.testing.assert_close(from_noise(distribution, to_noise(distribution, values)), values, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    "distribution",
+    [
+        dist.FoldedDistribution(dist.Normal(1.0, 1.0)),
+        dist.ZeroInflatedPoisson(torch.tensor(2.0), gate=torch.tensor(0.5)),
+        dist.RelaxedBernoulliStraightThrough(torch.tensor(1.0), probs=torch.tensor(0.5)),
+        dist.RelaxedOneHotCategoricalStraightThrough(torch.tensor(1.0), probs=torch.ones(2)),
+        dist.LKJ(2),
+    ],
+    ids=lambda distribution: type(distribution).__name__,
+)
+def test_pyros_other_subclasses_get_none(distribution):
+    with pytest.raises(TypeError):
+        to_noise(distribution, distribution.sample())
+
+
+def test_ordered_levels_move_by_rank():
+    before, after = (dist.OrderedLogistic(torch.tensor(t), torch.tensor([0.0, 1.0, 2.0])) for t in (0.0, 0.5))
+    moved = from_noise(after, to_noise(before, torch.ones(4000)))
+    # A logistic noise between 0 and 1 stays in that level if it is below 0.5.
+    cdf = stats.logistic.cdf
+    assert set(moved.tolist()) == {1, 2}
+    assert (moved == 1).float().mean().item() == pytest.approx((cdf(0.5) - 0.5) / (cdf(1) - 0.5), abs=0.03)
+
+
+class Censored(dist.Normal):
+    def rsample(self, sample_shape=()):
+        return super().rsample(sample_shape).clamp(max=2.5)
+
+
+class Rounded(dist.Laplace):
+    def sample(self, sample_shape=()):
+        return super().sample(sample_shape).round()
+
+
+class Truncated(dist.Normal):
+    def log_prob(self, value):
+        return super().log_prob(value) - self.cdf(torch.tensor(2.0)).log()
+
+
+class Shifted(dist.Poisson):
+    def sample(self, sample_shape=()):
+        return super().sample(sample_shape) + 1
+
+
+@pytest.mark.parametrize("distribution", [Censored(0.0, 1.0), Rounded(0.0, 1.0), Truncated(0.0, 1.0), Shifted(2.0)])
+def test_a_subclass_with_another_distribution_inherits_no_rule(distribution):
+    for wrapped in (distribution, distribution.mask(True), dist.TransformedDistribution(distribution, [])):
+        with pytest.raises(TypeError, match=rf"register\({type(distribution).__name__}\)"):
+            to_noise(wrapped, torch.ones(()))
+
+
+def test_a_harmless_subclass_inherits_its_rule():
+    class ByPrecision(dist.Normal):
+        def __init__(self, loc, precision):
+            super().__init__(loc, precision**-0.5)
+
+    class Logged(ByPrecision):
+        def rsample(self, sample_shape=()):
+            return super().rsample(sample_shape)
+
+        def log_prob(self, value):
+            return super().log_prob(value)
+
+    for family in (ByPrecision, Logged):
+        assert to_noise(family(1.0, 4.0), torch.tensor(2.0)) == 2

@@ -173,3 +173,73 @@ def test_a_model_trained_by_svi_can_be_pickled(continuous):
 
     SVI(model, lambda: None, pyro.optim.Adam({"lr": 0.01}), Trace_ELBO()).step()
     assert torch.equal(pickle.loads(pickle.dumps(scm)).joint().log_prob(data), scm.joint().log_prob(data))
+
+
+@pytest.mark.parametrize("do", [cnf.do, poutine.do, chirho_do])
+def test_no_library_can_set_what_the_graph_does_not_identify(do):
+    graph = CausalGraph([("z", "t"), ("t", "y")], bidirected=[("t", "y")])
+    scm = cnf.StructuralModel(
+        graph, dict.fromkeys("zty", lambda parents: dist.Normal(sum(parents.values()) + 0.0, 1.0))
+    )
+    one = torch.ones(())
+    assert do(scm, {"y": one})()["y"] == 1
+    for model in (scm, cnf.counterfactual(scm, dict.fromkeys("zty", 0.0), {})):
+        with pytest.raises(cnf.UnidentifiedError):
+            do(model, {"t": one})()
+
+
+def train(scm, data, steps=2):
+    def model():
+        scm.register_weights()
+        with pyro.plate("rows", len(data)):
+            pyro.sample("values", scm.joint(), obs=data)
+
+    svi = SVI(model, lambda: None, pyro.optim.SGD({"lr": 1e-6}), Trace_ELBO())
+    return [svi.step() for _ in range(steps)]
+
+
+def test_training_resumes_from_a_restored_parameter_store(continuous, tmp_path):
+    data, store = continuous.joint().sample([50]) + 1, pyro.get_param_store()
+    scm = copy.deepcopy(continuous)
+    train(scm, data)
+    store.save(tmp_path / "store")
+    state, expected = copy.deepcopy(store.get_state()), train(scm, data)
+    assert expected[1] < expected[0]
+    store.set_state(state)
+    assert train(scm, data) == pytest.approx(expected)
+    # As in a new process, which starts from the same fitted model.
+    store.clear()
+    store.load(tmp_path / "store")
+    assert train(copy.deepcopy(continuous), data) == pytest.approx(expected)
+
+
+def test_svi_trains_a_model_whose_discrete_nodes_are_observed(mixed):
+    first, second = train(copy.deepcopy(mixed), mixed.joint().sample([50]))
+    assert second < first
+
+
+def test_a_vector_node_passes_through_handlers_and_sweeps():
+    class Vector(cnf.mechanisms.Mechanism):
+        def forward(self, values):
+            return dist.Normal(values["t"][..., None] * torch.tensor([1.0, 2.0]), 1.0).to_event(1)
+
+    equations = {
+        "t": lambda _: dist.Normal(0.0, 1.0),
+        "v": Vector(["t"], cnf.Domain(shape=(2,))),
+        "y": lambda parents: dist.Normal(parents["v"].sum(-1), 1.0),
+    }
+    scm = cnf.StructuralModel([("t", "v"), ("v", "y")], equations)
+    data, shifts = scm.simulate(2), torch.tensor([[0.0], [1.0], [2.0]])
+    noise = scm.infer_noise(data)
+    for do, change in (({"t": lambda t: t + shifts}, 3 * shifts), ({"v": torch.ones(2)}, 2 - data["v"].sum(-1))):
+        for result in (
+            scm.propagate(data, do),
+            scm.simulate(2, do, noise=noise),
+            cnf.counterfactual(scm, data, do)(),
+            pyro.plate("rows", 2)(cnf.do(cnf.exogenous(scm, cnf.abduct(scm, data)()), do))(),
+        ):
+            torch.testing.assert_close(result["y"], data["y"] + change, check_dtype=False)
+            assert result["v"].shape == (*result["y"].shape, 2)
+    for view in (scm.joint, scm.as_transform):
+        with pytest.raises(ValueError, match="one column per node, and 'v'"):
+            view()

@@ -1,4 +1,5 @@
 import networkx as nx
+import pyro
 import pytest
 import torch
 from pyro.distributions import Bernoulli, Normal
@@ -90,3 +91,36 @@ def test_mistakes(chain, mixed):
         chain.replace("c", lambda parents: Normal(parents["a"], 1.0))()
     with pytest.raises(ValueError, match="not its parents"):
         mixed.replace("x", mixed.mechanism("y"))
+
+
+@pytest.mark.parametrize("node", ["binary", "ordinal", "category", "count"])
+def test_a_gradient_across_a_discrete_node_is_refused(mixed, node):
+    data, shift = mixed.simulate(30), torch.zeros((), dtype=torch.float64, requires_grad=True)
+    held = {other: data[other] for other in ("binary", "ordinal", "category", "count") if other != node}
+    do = held | {"x": lambda x: x + shift}
+    vector = torch.stack(list(data.values()), -1)
+    for values in (
+        mixed.propagate(data, do),
+        mixed.simulate(30, do),
+        cnf.counterfactual(mixed, data, do)(),
+        cnf.do(pyro.plate("rows", 30)(mixed), do)(),
+        dict(
+            zip(
+                data,
+                cnf.counterfactual(lambda: pyro.sample("all", mixed.joint()), {"all": vector}, do)().T,
+                strict=True,
+            )
+        ),
+    ):
+        assert torch.autograd.grad(values["positive"].mean(), shift, retain_graph=True)[0] > 0
+        with pytest.raises(ValueError, match=f"discrete node '{node}'"):
+            values["y"].mean().backward()
+
+
+def test_a_gradient_beside_discrete_nodes_is_the_slope(mixed):
+    data, scale = mixed.simulate(30), torch.ones((), dtype=torch.float64, requires_grad=True)
+
+    def mean(scale):
+        return mixed.propagate(data, {"positive": lambda value: scale * value})["y"].mean()
+
+    assert torch.autograd.gradcheck(mean, scale, eps=1e-3)

@@ -1,0 +1,256 @@
+"""One run of a model at the data, unseen by outer handlers."""
+
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from pyro.distributions import Delta, MaskedDistribution, Unit
+from pyro.poutine.util import site_is_subsample
+from torch import Tensor
+from torch.distributions import Categorical, Distribution, Independent, constraints
+
+from pyro_causalnf.handlers.messengers import SiteHandler
+from pyro_causalnf.handlers.site import SITE, Message, Site, wide_dims
+from pyro_causalnf.handlers.sources import FactualSite, UnscoredSite
+from pyro_causalnf.handlers.stack import PARENTS, supplied_value
+from pyro_causalnf.interventions import as_tensor, broadcast, moves_with_parents, require_possible, support_of
+from pyro_causalnf.noise.wrappers import representative
+
+__all__ = ["FactualRun", "Query", "SiteValue"]
+
+
+class SiteValue(NamedTuple):
+    """A site's distribution and value. `known` marks the entries that are not draws from the prior; None means all."""
+
+    distribution: Any
+    value: Tensor
+    known: Tensor | None = None
+
+
+@dataclass
+class Query:
+    """What all runs of one query share.
+
+    Attributes:
+        model: The model, with its arguments.
+        data: The user's values by site.
+        mask: The mask of the handlers around the query.
+        solved: Latent sites, as far as data at deterministic sites determine them.
+        subsamples: The indices of each plate.
+    """
+
+    model: Callable[[], Any]
+    data: Mapping[str, Any]
+    mask: Any = None
+    solved: dict[str, SiteValue] = field(default_factory=dict)
+    subsamples: dict[str, Tensor] = field(default_factory=dict)
+
+
+class _Stop(Exception):
+    pass
+
+
+class FactualRun(SiteHandler):
+    """Runs the model at the data, and sorts its sites by what is known of them.
+
+    Args:
+        query: The model and the data.
+        guess: Gives a value to a site that has none, from its name and distribution. The default draws from the prior.
+        until: A deterministic site at which to stop.
+
+    Attributes:
+        sites: The sites with a value to abduct from.
+        observed: The names of those that have data, in some entries at least.
+        latent: The sites with entries that were guessed.
+        evidence: The sites and factors whose likelihood must not depend on a guess.
+        equations: The deterministic sites that have data. Their Delta holds what the model computed.
+        stored: The names of those whose data come from an outer handler, and so may be out of date.
+        reparametrised: The sites whose data a reparametriser moved to other sites.
+        units: The sizes of the batch dimensions that the data added. Each position along them is a unit.
+        is_random: Whether the model drew random numbers outside its sites.
+    """
+
+    def __init__(
+        self, query: Query, guess: Callable[[str, Any], Tensor] | None = None, until: str | None = None
+    ) -> None:
+        super().__init__(query.data, strict=False)
+        self.query, self.guess, self.until = query, guess, until
+        self.sites: dict[str, FactualSite] = {}
+        self.observed: list[str] = []
+        self.latent: dict[str, SiteValue] = {}
+        self.evidence: dict[str, SiteValue] = {}
+        self.equations: dict[str, SiteValue] = {}
+        self.stored: set[str] = set()
+        self.reparametrised: set[str] = set()
+        self.units: dict[int, int] = {}
+        self.is_random = self.is_complete = False
+        self._declared: dict[str, Any] = {}
+        self._random_state = torch.get_rng_state()
+
+    def __call__(self) -> "FactualRun":  # type: ignore[override]
+        with suppress(_Stop), self:
+            self.query.model()
+            self.is_complete = True
+        return self
+
+    def rerun(self, guess: Mapping[str, Tensor], until: str | None = None) -> "FactualRun":
+        """Run again with other guesses for some latent sites. If the model is undefined there, the run ends early."""
+
+        def choose(name: str, distribution: Distribution) -> Tensor:
+            return guess.get(name, self.latent[name].value) if name in self.latent else distribution.sample()
+
+        run = FactualRun(self.query, choose, until)
+        with suppress(ValueError, ArithmeticError, IndexError, RuntimeError):
+            run()
+        return run
+
+    def graph_rules_out_dependence(self) -> bool:
+        """Whether all sites from the first guess on belong to one model, by whose graph no evidence reads a guess."""
+        names = list(self._declared)
+        later = {name: self._declared[name] for name in names[names.index(next(iter(self.latent))) :]}
+        if None in later.values() or len({model for model, _ in later.values()}) > 1:
+            return False
+        known = {id(site.value) for name, site in self.sites.items() if name not in self.latent}
+        return all(id(parent) in known for name in later if name in self.evidence for parent in later[name][1])
+
+    def needs(self, name: str) -> bool:
+        return True
+
+    def handle(self, msg: Message) -> None:
+        name, msg["stop"] = msg["name"], True
+        self._declared[name] = msg["infer"].pop(PARENTS, None)
+        inner = msg["infer"].pop(SITE, None)
+        if inner is None:
+            self.is_random = self.is_random or not torch.equal(self._random_state, torch.get_rng_state())
+        elif not msg["is_observed"]:
+            msg["value"] = inner.given
+        site = Site(msg, self.units)
+        if isinstance(msg["fn"], Unit):
+            self.evidence[name] = SiteValue(msg["fn"], msg["value"], self._unmasked(msg, site))
+        elif site.computed is None:
+            self._random_site(msg, site)
+        elif inner is not None and inner.interventions and name in self.values:
+            # The data say what happened, also at a site that an inner `do` sets to something else.
+            msg["value"] = self._converted(inner, self.values[name], constraints.real)
+        elif name not in self.reparametrised:
+            self._deterministic_site(msg, site, is_ours=inner is not None)
+
+    def before_reparam(self, msg: Message) -> None:
+        """Hand a reparametriser the data, which it then turns into data for its own sites."""
+        if msg["name"] in self.values or msg["is_observed"]:
+            self._random_site(msg, Site(msg))
+            self.reparametrised.add(msg["name"])
+            msg["is_observed"] = True
+            del self.sites[msg["name"]]
+
+    def _random_site(self, msg: Message, site: Site) -> None:
+        name, distribution = site.name, site.distribution
+        is_data = name in self.values or msg["is_observed"]
+        given = self.values.get(name, msg["value"])
+        given = supplied_value(name) if given is None else given
+        known = self._unmasked(msg, site, msg["fn"]) if is_data else None
+        is_unscored = known is False and name not in self.values
+        known = known if isinstance(known, Tensor) else None
+        value = None if given is None else self._converted(site, given, support_of(distribution), known)
+        if name in self.query.solved:
+            _, value, known = self.query.solved[name]
+        if value is None or (known is not None and not known.all()):
+            guess = distribution.sample() if self.guess is None else self.guess(name, distribution)
+            value = guess if value is None else torch.where(known, value, guess.to(value.dtype))  # type: ignore[arg-type]
+            self.latent[name] = SiteValue(distribution, value, known)
+        msg["value"] = value
+        if given is not None or name in self.query.solved:
+            self.sites[name] = (UnscoredSite if is_unscored else FactualSite)(name, distribution, value)
+            if not is_unscored:
+                self.evidence[name] = SiteValue(distribution, value, known)
+                self.observed += [name] * (is_data or name in self.query.solved)
+
+    def _deterministic_site(self, msg: Message, site: Site, is_ours: bool) -> None:
+        name, delta, given = site.name, site.distribution, msg["value"]
+        if not msg["infer"].get("_deterministic") and isinstance(msg["fn"], Delta) and msg["fn"].log_density.any():
+            self.evidence[name] = SiteValue(Unit(msg["fn"].log_density), delta.v.new_empty(0))
+        if name in self.values:
+            given = self.values[name]
+        elif given is None or _is_view(given, delta.v):
+            # A stored value matters only if it can tell of a latent site, and only if it is for these rows.
+            given = supplied_value(name, replayed=False) if self.latent and not is_ours else None
+            given = None if given is None else as_tensor(name, given)
+            given = given.reshape(delta.v.shape) if given is not None and given.numel() == delta.v.numel() else None
+            self.stored.add(name)
+        msg["value"] = delta.v
+        if given is not None:
+            # `pyro.deterministic` masks its own Delta, which says nothing of the data.
+            known = self._unmasked(msg, site, None if msg["infer"].get("_deterministic") else msg["fn"])
+            known = known if isinstance(known, Tensor) else None
+            value = self._converted(site, given, constraints.real, known)
+            value = value if known is None else torch.where(known, value, delta.v)
+            self.equations[name] = SiteValue(delta, value, known)
+            if name not in self.stored:
+                msg["value"] = value
+        if name == self.until:
+            raise _Stop
+
+    def _unmasked(self, msg: Message, site: Site, distribution: Any = None) -> Any:
+        """Combine all masks on a site into None, False, or a tensor that broadcasts with its value."""
+        masks = [(mask, len(site.distribution.event_shape)) for mask in (msg["mask"], self.query.mask)]
+        while isinstance(distribution, MaskedDistribution | Independent):
+            masks.append((getattr(distribution, "_mask", None), len(distribution.event_shape)))
+            distribution = distribution.base_dist
+        known: Any = False if any(mask is False for mask, _ in masks) else None
+        for mask, event_dim in masks:
+            if isinstance(mask, Tensor):
+                mask = mask[(..., *[None] * event_dim)]
+                known = mask & known if isinstance(known, Tensor) else mask
+        return known
+
+    def _converted(self, site: Site, given: Any, support: Any, known: Tensor | None = None) -> Tensor:
+        """Check data for a site, and give it the site's minibatch, shape and dtype."""
+        name, distribution, event_dim = site.name, site.distribution, len(site.distribution.event_shape)
+        value = site.subsampled(as_tensor(name, given), event_dim)
+        shape = broadcast(name, value.shape, distribution.batch_shape + distribution.event_shape)
+        rows = shape[: len(shape) - event_dim]
+        if rows != distribution.batch_shape:
+            self.units |= {dim: rows[dim] for dim in wide_dims(rows) - wide_dims(distribution.batch_shape)}
+        if known is not None:
+            # Padding may be anything, NaN included.
+            value = torch.where(known, value, distribution.sample())
+            shape = broadcast(name, value.shape, shape)
+        # A support may move with a guess. The likelihood then does too, which is the better complaint.
+        fixed_support = constraints.real if self.latent and moves_with_parents(support) else support
+        require_possible(f"The data for {name!r} holds", value.expand(shape), fixed_support)
+        return _in_dtype_of(distribution, value, keep_float=isinstance(given, Tensor)).expand(shape)
+
+    def _pyro_sample(self, msg: Message) -> None:
+        if site_is_subsample(msg):
+            name, msg["stop"] = msg["name"], True
+            if msg["value"] is None:
+                msg["value"] = self.query.subsamples[name] if name in self.query.subsamples else supplied_value(name)
+        super()._pyro_sample(msg)
+
+    def _pyro_post_sample(self, msg: Message) -> None:
+        if site_is_subsample(msg):
+            self.query.subsamples[msg["name"]] = msg["value"]
+        self._random_state = torch.get_rng_state()
+
+    def _pyro_get_init_messengers(self, msg: Message) -> None:
+        super()._pyro_get_init_messengers(msg)
+        msg["stop"] = True
+
+    def _pyro_is_counterfactual(self, msg: Message) -> None:
+        msg["value"] = True
+
+
+def _is_view(given: Any, value: Tensor) -> bool:
+    return isinstance(given, Tensor) and given.data_ptr() == value.data_ptr()
+
+
+def _in_dtype_of(distribution: Distribution, value: Tensor, keep_float: bool) -> Tensor:
+    """Convert data to what the site itself would give. A hand-written real site follows the precision of its data."""
+    distribution = representative(distribution)
+    if hasattr(distribution, "like"):
+        return value.to(distribution.like)
+    if keep_float and value.is_floating_point() and not isinstance(distribution, Categorical):
+        return value
+    return value.to(distribution.sample())
