@@ -9,8 +9,9 @@ from torch import Tensor
 
 from pyro_causalnf.errors import listing, warn
 from pyro_causalnf.graph import CausalGraph
-from pyro_causalnf.mechanisms.scalar.distribution import MonotoneDistribution
+from pyro_causalnf.mechanisms.ranked import as_monotone
 from pyro_causalnf.scm import StructuralModel
+from pyro_causalnf.seeding import seeded
 from pyro_causalnf.tables.columns import Column, impossible
 
 __all__ = ["CHECKED_ROWS", "rows_to_check", "warn_if_impossible", "warn_if_unsupported"]
@@ -99,25 +100,33 @@ def _warn_outside(column: Column, values: np.ndarray, count: int) -> bool:
 
 
 def _warn_no_overlap(model: StructuralModel, column: Column, world: Values, moved: Tensor) -> None:
-    mechanism, value = model.mechanism(str(column.label)), world[str(column.label)]
+    node = str(column.label)
+    mechanism, value = model.mechanism(node), world[node]
     distribution = mechanism(world)
     if column.shares:
         codes = column.domain.codes(value)
         rare = distribution.log_prob(value).exp() < (_RARE_RATIO * value.new_tensor(column.shares)[codes]).clamp(
             max=_RARE_LEVEL
         )
-    elif isinstance(distribution, MonotoneDistribution):
-        low, high = distribution.noise_interval(value)
+    elif mechanism.learner is not None and (monotone := as_monotone(distribution, mechanism.domain)) is not None:
+        low, high = monotone.noise_interval(value)
         rare = (low > _RARE_NOISE) | (high < -_RARE_NOISE)
+        for atom in mechanism.domain.atoms:
+            # An atom is judged like a level, since its own mass keeps its noise from looking extreme.
+            chance = distribution.log_prob(torch.full_like(value, atom)).exp().masked_fill(value != atom, 1)
+            if (chance < _RARE_LEVEL).any():
+                with seeded(0, value.device):
+                    share = (model.simulate(CHECKED_ROWS, outputs=[node])[node] == atom).double().mean()
+                rare |= chance < (_RARE_RATIO * share).clamp(max=_RARE_LEVEL)
     else:
         return
     rare = rare & moved
-    if (share := int(rare.sum()) / len(rare)) > _TOLERATED_SHARE:
+    if (affected := int(rare.sum()) / len(rare)) > _TOLERATED_SHARE:
         example = column.readable(value[rare][:1].cpu().numpy()).tolist()[0]
         shown = f"{example:.6g}" if isinstance(example, float) else repr(example)
         warn(
-            f"Poor overlap: in {share:.0%} of the rows, {column.label!r} is set to a value (such as {shown}) that the "
-            f"data almost never show beside such values of {listing(mechanism.parents, limit=10)}. For those rows "
+            f"Poor overlap: in {affected:.0%} of the rows, {column.label!r} is set to a value (such as {shown}) that "
+            f"the data almost never show beside such values of {listing(mechanism.parents, limit=10)}. For those rows "
             "the answer is an extrapolation."
         )
 

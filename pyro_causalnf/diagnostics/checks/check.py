@@ -1,9 +1,12 @@
 """Check a fitted model against a table."""
 
+import math
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
+from scipy import special
 
 from pyro_causalnf.diagnostics.checks.held_out import held_out_fit
 from pyro_causalnf.diagnostics.checks.noise_tests import NoiseTests
@@ -49,6 +52,16 @@ def check(
         counts: As for `fit`. The default is the column that `fit` used.
         intervened: As for `fit`. The default is the column that `fit` used.
         seed: For the noise of discrete and missing cells, which is drawn.
+
+    Returns:
+        `Checks`: each node's fit, every test, and the findings as sentences. The tests are Neyman's (1937) smooth
+        tests, on the randomised quantile residuals of Dunn and Smyth (1996).
+
+    >>> import numpy as np, pandas as pd, pyro_causalnf as cnf
+    >>> x, u, v = np.random.default_rng(0).normal(size=(3, 500))
+    >>> df = pd.DataFrame({"x": x, "y": x + u, "z": x + u + v})
+    >>> cnf.fit(df, [("x", "y"), ("x", "z")], progress=False).check(df).findings[0][:38]
+    "'y' and 'z' are more closely tied than"
     """
     if not 0 < alpha < 1:
         raise ValueError(f"alpha must lie between 0 and 1, not {alpha}.")
@@ -67,7 +80,7 @@ def check(
     # On other rows than its own, even a right model is off by its estimation error, which adds to the rows' own.
     are_own_rows = not held_out and (table.weight is None or table.weight is table.counts)
     effective_rows = len(filled) if are_own_rows else 1 / (1 / len(filled) + 1 / model.setup.rows)
-    tests = _judged(noise.run(effective_rows), alpha)
+    tests = _judged(pd.concat([noise.run(effective_rows), _gain_tests(fit)], ignore_index=True), alpha)
     return Checks(fit, tests, noise.ranks, len(filled), held_out, alpha)
 
 
@@ -86,6 +99,15 @@ def _sampled(table: Observations) -> Observations:
         thinned = "" if table.weight is None else " after thinning by weight"
         raise ValueError(f"The check needs at least {MIN_ROWS} rows, but has {len(rows)}{thinned}.")
     return Observations(table.values, None, table.excluded)[rows[:MAX_ROWS]]
+
+
+def _gain_tests(fit: pd.DataFrame) -> pd.DataFrame:
+    """Test, for each node with parents, whether it predicts new rows worse than if it ignored them."""
+    fit = fit[fit["gain_se"].fillna(1) != 0].dropna(subset="gain")
+    p = special.ndtr(fit["gain"] / fit["gain_se"]).where(fit["gain"] > -math.inf, 0).fillna(1)
+    # A correlation r is worth -log(1 - r^2) / 2 nats.
+    size = (-np.expm1(2 * fit["gain"].clip(upper=0))) ** 0.5
+    return pd.DataFrame({"test": "held-out gain", "other": None, "size": size, "p": p}).reset_index()
 
 
 def _judged(tests: pd.DataFrame, alpha: float) -> pd.DataFrame:

@@ -46,11 +46,11 @@ class NoiseTests:
         self._values = _stacked(values)
         self._noises = _stacked([basis(ranks, _NOISE_DEGREE) for ranks in self.ranks.values()])
 
-    def run(self, rows_to_check: float) -> pd.DataFrame:
-        """Return a row per test. Tests that estimation error bears on count the table as `rows_to_check` rows."""
+    def run(self, effective_rows: float) -> pd.DataFrame:
+        """Return a row per test. Tests that estimation error bears on count the table as `effective_rows` rows."""
         frames = []
         for node, test, others, statistic in self._statistics():
-            rows = rows_to_check if test in ("calibration", "parents") else self._rows
+            rows = effective_rows if test in ("calibration", "parents") else self._rows
             figures = {"size": statistic.size(rows), "p": statistic.p_value(rows)}
             frame = pd.DataFrame({"node": node, "test": test, "other": pd.Series(others, dtype=object), **figures})
             frames.append(frame[np.atleast_1d(statistic.dof) > 0])

@@ -8,7 +8,7 @@ import pandas as pd
 
 __all__ = ["Checks"]
 
-_TESTS = ("calibration", "parents", "other nodes", "other noises")
+_TESTS = ("calibration", "parents", "other nodes", "other noises", "held-out gain")
 _PRINTED_FINDINGS = 10
 
 
@@ -67,6 +67,8 @@ class Checks:
 def _explain(node: str, test: str, other: str | None) -> str:
     if test == "calibration":
         return f"{node!r} is not distributed as its mechanism says: look at its kind, at rounding, or for a shift"
+    if test == "held-out gain":
+        return f"{node!r} predicts new rows worse than if it ignored its parents: its mechanism is overfitted or wrong"
     if test == "parents":
         parent = "its parents in combination" if pd.isna(other) else f"its parent {other!r}"
         return f"The noise of {node!r} depends on {parent}: the mechanism misses part of the relation"

@@ -27,10 +27,12 @@ class Outcome:
     Attributes:
         name: The mean, as a print-out names it.
         bounds: Where the mean must lie.
+        step: By how much one event changes a row's measure, or 0 if it is continuous.
     """
 
     name: str
     bounds: tuple[float, float]
+    step: float
     event: float | None = None
 
     @classmethod
@@ -43,17 +45,19 @@ class Outcome:
         if event is not None:
             if not domain.discrete:
                 raise ValueError(f"{label!r} is continuous, so event={event!r} has no probability. Leave event out.")
-            return cls(f"P({label} = {event!r})", (0.0, 1.0), float(column.encode(pd.Series([event]))[0]))
+            return cls(f"P({label} = {event!r})", (0.0, 1.0), 1.0, float(column.encode(pd.Series([event]))[0]))
         if isinstance(column, LabelledColumn) and len(levels) == 2:
             return cls.read(model, label, column.labels[1])
         if isinstance(column, LabelledColumn) or domain.kind == "categorical":
             raise ValueError(
                 f"{label!r} has levels ({column.describe()}) and no mean. Name one with event= for its probability."
             )
-        if not (mechanism := model.mechanism(model.schema.node(label))).support_is_inferred:
-            # A hand-written mechanism need not keep to its column's values.
-            return cls(f"mean of {label}", (0.0, 1.0) if mechanism.domain.levels == (0, 1) else (-math.inf, math.inf))
-        return cls(f"mean of {label}", (levels[0], levels[-1]) if levels else (domain.lower, domain.upper))
+        bounds = (levels[0], levels[-1]) if levels else (domain.lower, domain.upper)
+        if not (mechanism := model.mechanism(model.schema.node(label))).support_is_inferred and (
+            mechanism.domain != domain or not levels
+        ):
+            bounds = (-math.inf, math.inf)  # A hand-written mechanism need not keep to its column's values.
+        return cls(f"mean of {label}", bounds, min(np.diff(levels), default=float(domain.kind == "integer")))
 
     @property
     def is_probability(self) -> bool:

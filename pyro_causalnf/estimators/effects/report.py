@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
+from pandas.api.types import is_list_like
 from torch import Tensor
 from torch.distributions import Distribution
 
@@ -34,11 +35,7 @@ def _setting(label: Hashable, given: Any, before: Tensor, after: Tensor) -> str:
     if isinstance(given, Mapping | Distribution):
         return f"{label} ~ {given}"
     if not callable(given):
-        return (
-            f"{label} = {given}"
-            if np.ndim(given.cpu() if isinstance(given, Tensor) else given) == 0
-            else f"{label} = {getattr(given, 'name', None) or 'a value'} per row"
-        )
+        return f"{label} = {'a value per row' if is_list_like(given) and getattr(given, 'ndim', 1) else given}"
     # A function is known only by what it does to the rows.
     shift, factor = (after - before).median(), (after / before).nanmedian()
     if len(before.unique()) > 2 and torch.allclose(after, before + shift):

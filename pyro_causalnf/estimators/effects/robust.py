@@ -29,6 +29,9 @@ __all__ = ["Evidence", "narrowed", "robust_averages"]
 
 # The model may move by this many posterior standard deviations along its own directions, which undoes its shrinkage.
 _SLACK = 3.0
+# An arm's variance is at least that of this many events. With none in n rows, its interval then ends near 3.7 / n, as
+# Clopper and Pearson's does.
+_UNSEEN_EVENTS = 3.5
 _CACHED_CHUNKS = 32
 
 
@@ -128,17 +131,24 @@ def robust_averages(evidence: Evidence) -> Averages:
         residual = (chunk.residual - error.T @ chunk.features) / shown
         sampling = (chunk.predicted[:, :, None] - plain[..., None]) * chunk.shares
         influence = (sampling + weights[:, None] * residual[:, None]).flatten(0, 2) / chunk.copies.sqrt()
-        return influence @ influence.T, (weights**2 / chunk.copies).sum(-1), (weights**4 / chunk.copies**3).sum(-1)
+        flat = weights.flatten(0, 1) / chunk.copies.sqrt()
+        return influence @ influence.T, flat @ flat.T, (weights**4 / chunk.copies**3).sum(-1)
 
     def products(rows: Tensor) -> Tensor:
         return (rows.T @ rows).reshape(2 * wanted.shape[1:])
 
-    covariance, squares, fourths = add_up(map(noise, evidence))
+    covariance, overlaps, fourths = add_up(map(noise, evidence))
+    squares = overlaps.diagonal().view_as(fourths)
     unbalanced = penalty[:, None] * balance
     doubt = torch.einsum("sgth,mn->smgtnh", products(unbalanced[: own.start]), spread)
     # The part of the model's own uncertainty that the weighted residuals do not already carry.
     goal = wanted.flatten(1)[own]
     doubt[:, 0, :, :, 0] += products(goal) - products(goal - unbalanced[own])
+    # Where an arm shows few events or none, its residuals hide the chance of more.
+    least = _UNSEEN_EVENTS * getattr(evidence.measure, "step", 0.0) ** 2 * fourths / squares
+    found = (covariance.view_as(doubt) + doubt)[:, 0, :, :, 0].reshape(overlaps.shape).diagonal().view_as(least)
+    lacking = ((least - found).clamp(min=0) / squares).nan_to_num(0).sqrt().flatten()
+    doubt[:, 0, :, :, 0] += (overlaps * lacking * lacking[:, None]).reshape(2 * wanted.shape[1:])
     mean = plain + torch.einsum("fsg,fm->smg", wanted, error)
     # Satterthwaite's degrees of freedom: few where a few rows hold most of the weight.
     dof = (squares.square() / fourths).nan_to_num(torch.inf).amin(0).clamp(min=3)
