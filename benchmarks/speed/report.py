@@ -3,8 +3,7 @@
 import pandas as pd
 
 from benchmarks.speed.records import OURS, PEERS, RUNG, case_name, contest, ladder, query_times
-from benchmarks.speed.targets import targets
-from benchmarks.study import markdown, target_table
+from benchmarks.study import markdown
 
 __all__ = ["sections"]
 
@@ -30,7 +29,6 @@ def sections(table: pd.DataFrame) -> dict[str, str]:
     steps = svi.rename(columns={"flow": "transform", "peer_plain": "causalflows-maf"})
     cases |= {f"SVI step against a plain torch step, {nodes} nodes": times for nodes, times in steps.iterrows()}
     tables = {
-        "targets": target_table(targets(table)),
         "peer-wins": _peer_wins(cases),
         "queries": (1000 * queries).reset_index(),
         "paper": (1000 * paper).reset_index(),

@@ -12,7 +12,6 @@ from benchmarks.accuracy.runs import Runs
 from benchmarks.accuracy.suites import make_task
 from benchmarks.methods import load_method
 from benchmarks.speed import report as speed_report
-from benchmarks.speed import targets as speed_targets
 from benchmarks.study import Results, Target, write_sections
 from pyro_causalnf.paper_scms import PAPER_SCMS
 
@@ -83,10 +82,6 @@ SPEED = pd.DataFrame(
 
 def test_methods_are_compared_on_shared_seeds_only():
     assert Runs(ACCURACY).ratios("dowhy", "counterfactual").to_dict() == {"fork-lin": 2.0}
-
-
-def test_a_speed_target_takes_the_worst_case():
-    assert speed_targets.targets(SPEED)[0].reached == 0.5
 
 
 def test_reports_show_where_a_peer_wins():
