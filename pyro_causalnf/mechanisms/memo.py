@@ -1,5 +1,6 @@
 """Remembering what follows from a module's weights, for as long as they stay the same."""
 
+import ctypes
 from collections.abc import Callable
 from functools import lru_cache, wraps
 from itertools import chain
@@ -15,7 +16,9 @@ __all__ = ["constant", "until_changed"]
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 T = TypeVar("T")
 
-_REQUIRES_GRAD, _VERSION = attrgetter("requires_grad"), attrgetter("_version")
+_REQUIRES_GRAD = attrgetter("requires_grad")
+# These buffers say how uncertain the weights are. They can be large, and no derived function reads them.
+_UNREAD = ("precision", "posterior_root")
 
 
 class _Snapshot:
@@ -25,24 +28,27 @@ class _Snapshot:
         self.registries: list[Any] = [
             registry
             for member in module.modules()
-            for registry in (member._modules, member._parameters, member._buffers)
+            for registry in (vars(member), member._modules, member._parameters, member._buffers)
             if registry
         ]
         self.members = self._members()
-        self.weights = list(module.parameters())
-        # By value, because a write through `.data` leaves no other trace.
-        self.numbers = [weight.tolist() for weight in self.weights]
-        self.buffers = [buffer for buffer in module.buffers() if not buffer.is_inference()]
-        self.versions = list(map(_VERSION, self.buffers))
+        buffers = [buffer for name, buffer in module.named_buffers() if not name.endswith(_UNREAD)]
+        self.tensors = [*module.parameters(), *buffers]
+        # A write through `.data` leaves no trace but the bytes or their address. Holding the storages keeps the views
+        # valid. `Tensor.numpy` would give views too, but fails under `torch.func`.
+        self.addresses = list(map(Tensor.data_ptr, self.tensors))
+        self.storages = [tensor.untyped_storage() for tensor in self.tensors]
+        self.views = [(ctypes.c_char * held.nbytes()).from_address(held.data_ptr()) for held in self.storages]
+        self.contents = b"".join(self.views)
 
     def holds(self) -> bool:
         members = self._members()
         return (
             len(members) == len(self.members)
             and all(map(is_, members, self.members))
-            and not any(map(_REQUIRES_GRAD, self.weights))
-            and list(map(Tensor.tolist, self.weights)) == self.numbers
-            and list(map(_VERSION, self.buffers)) == self.versions
+            and not any(map(_REQUIRES_GRAD, self.tensors))
+            and list(map(Tensor.data_ptr, self.tensors)) == self.addresses
+            and b"".join(self.views) == self.contents
         )
 
     def _members(self) -> list[object]:

@@ -33,12 +33,12 @@ STAGES = {
     "link between": lambda: Link(-6.0, 5.5, knee=20.0),
     "standardise": lambda: Standardise(normal(40), normal(40)),
     "log tails": lambda: LogTails(2.0),
-    "lean": lambda: SinhArcsinh(normal(40), normal(40) / 2, 3.0),
+    "sinh-arcsinh": lambda: SinhArcsinh(normal(40), normal(40) / 2, 3.0),
 }
-PARTS = {
+BLOCKS = {
     "affine": lambda: (Affine(normal(3), normal(3)), normal(2, 9)),
     "monomials": lambda: (monomials(normal(2), [[0, 0], [0, 1], [1, 1]]), 2 * normal(2, 9)),
-    "ridges": lambda: (HiddenUnits(normal(4), normal(4), normal(4, 2), normal(4)), normal(2, 9)),
+    "hidden units": lambda: (HiddenUnits(normal(4), normal(4), normal(4, 2), normal(4)), normal(2, 9)),
     "cutpoints": lambda: (Cutpoints(normal(3), normal(3)), torch.randint(4, (9,))),
     "spline": lambda: (spline(), 3 * normal(30)),
 }
@@ -55,12 +55,12 @@ def test_stages_invert_and_report_their_slope(name, seed):
     assert torch.allclose(torch.autograd.grad(outputs.sum(), inputs)[0], log_slope.exp())
 
 
-@pytest.mark.parametrize("name", PARTS)
+@pytest.mark.parametrize("name", BLOCKS)
 def test_jacobians_match_automatic_differentiation(name):
-    part, inputs = PARTS[name]()
-    automatic = jacrev(lambda weight: functional_call(part, {"weight": weight}, (inputs,)))(part.weight.detach())
+    block, inputs = BLOCKS[name]()
+    automatic = jacrev(lambda weight: functional_call(block, {"weight": weight}, (inputs,)))(block.weight.detach())
     automatic = automatic if isinstance(automatic, tuple) else (automatic,)
-    for written, expected in zip(part.jacobians(inputs), automatic, strict=True):
+    for written, expected in zip(block.jacobians(inputs), automatic, strict=True):
         assert torch.allclose(written.T, expected)
 
 
@@ -76,14 +76,16 @@ def test_monomials_sum_their_features(seed, degree, count):
         term, inputs = monomials(normal(count), torch.randint(2, (degree, count)).tolist()), 2 * normal(2, 30)
     for _ in range(2):
         assert torch.allclose(term(inputs), term.weight @ term.features(inputs))
-        term.factors.copy_(1 - term.factors)
+        term.factors.data.copy_(1 - term.factors)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize(("logits", "value"), [([-2000, 0, -2000], 0), ([-2000, 0, -2000], 2), ([0, -3, 0], 1)])
 def test_a_level_however_unlikely_comes_back_from_its_noise(logits, value, dtype):
-    law = over_levels(torch.tensor(logits).to(dtype).log_softmax(0), Domain("ordinal", levels=(0, 1, 2)), (10_000,))
-    assert (law.from_noise(law.to_noise(value)) == value).all()
+    distribution = over_levels(
+        torch.tensor(logits).to(dtype).log_softmax(0), Domain("ordinal", levels=(0, 1, 2)), (10_000,)
+    )
+    assert (distribution.from_noise(distribution.to_noise(value)) == value).all()
 
 
 @given(seed=st.integers(0, 10**6), dtype=st.sampled_from([torch.float32, torch.float64]), tightest=st.integers(0, 12))

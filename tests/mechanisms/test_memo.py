@@ -10,6 +10,7 @@ import torch
 from pyro_causalnf.learning.search import fit_mechanism
 from pyro_causalnf.mechanisms import Domain
 from pyro_causalnf.mechanisms.scalar.regressor import Regressor
+from pyro_causalnf.mechanisms.scalar.spline import Spline
 from pyro_causalnf.mechanisms.scalar.terms import HiddenUnits
 from pyro_causalnf.observations import Rows
 from pyro_causalnf.seeding import seeded
@@ -41,6 +42,13 @@ CHANGES = {
     "new data": lambda m: setattr(m.location.affine.weight, "data", m.location.affine.weight + 1),
     "idle units": lambda m: m.location.terms[-1].weight.add_(0.1),
     "buffer in place": lambda m: m.location.terms[-1].offsets.add_(0.1),
+    "buffer through data": lambda m: m.location.terms[-1].directions.data.mul_(1.1),
+    "buffer through numpy": lambda m: m.location.terms[-1].offsets.numpy().fill(0.1),
+    "new data of a buffer": lambda m: setattr(m.location.terms[-1].offsets, "data", m.location.terms[-1].offsets + 1),
+    "knots through data": lambda m: m.shape.knots.data.mul_(1.1),
+    "new data of the knots": lambda m: setattr(m.shape.knots, "data", m.shape.knots * 1.1),
+    "plain number": lambda m: setattr(m.shape, "height", 0.5),
+    "shared memory": lambda m: m.share_memory().shape.weight.data.mul_(0.5),
     "state": lambda m: m.load_state_dict(shifted_state(m)),
     "assigned state": lambda m: m.load_state_dict(shifted_state(m), assign=True),
     "new member": lambda m: setattr(m, "log_scale", Regressor.constant(X[0]).requires_grad_(False)),
@@ -60,6 +68,13 @@ def test_a_change_is_seen(original, name):
         CHANGES[name](mechanism)
     assert torch.equal(noise(used), noise(fresh))
     assert not torch.equal(noise(used).double(), before)
+
+
+def test_a_spline_is_rebuilt_from_changed_knots(original):
+    spline = copy.deepcopy(original.shape)
+    spline.knots.data.mul_(2)
+    rebuilt = Spline(spline.weight, spline.precision, spline.knots, spline.height, spline.level)
+    assert torch.equal(spline(X)[0], rebuilt(X)[0])
 
 
 def test_a_weight_that_is_no_parameter_is_read_on_every_call(original):

@@ -30,13 +30,16 @@ class Spline(ParameterBlock):
         self.height = height
         self.level = level
         self.register_buffer("knots", knots)
-        # Piece 0 lies before the first knot. Each piece's height, slope and bend is linear in the knots' slopes.
-        unit = torch.eye(len(knots)).to(knots)
-        heights = _centred_sum((unit[:, 1:] + unit[:, :-1]) * knots.diff() / 2)
-        coefficients = [_first_twice(heights), _first_twice(unit), pad(unit.diff() / knots.diff(), (1, 1))]
-        self.register_buffer("coefficients", torch.cat(coefficients, 1), persistent=False)
-        self.register_buffer("starts", _first_twice(knots), persistent=False)
         self.register_buffer("waves", _centred_sum(_cosines(weight.detach())), persistent=False)
+        self._tabulate()
+
+    def _tabulate(self) -> None:
+        # Piece 0 lies before the first knot. Each piece's height, slope and bend is linear in the knots' slopes.
+        unit, widths = torch.eye(len(self.knots)).to(self.knots), self.knots.diff()
+        heights = _centred_sum((unit[:, 1:] + unit[:, :-1]) * widths / 2)
+        coefficients = [_first_twice(heights), _first_twice(unit), pad(unit.diff() / widths, (1, 1))]
+        self.register_buffer("coefficients", torch.cat(coefficients, 1), persistent=False)
+        self.register_buffer("starts", _first_twice(self.knots), persistent=False)
 
     @classmethod
     def through(cls, knots: Tensor, heights: Tensor) -> "Spline":
@@ -56,6 +59,8 @@ class Spline(ParameterBlock):
         return self.function()(inputs)
 
     def function(self) -> Curve:
+        if self.knots.is_cpu and not torch.equal(self.knots, self.starts[1:]):
+            self._tabulate()
         heights, slopes, bends = (self._slopes() @ self.coefficients).chunk(3)
         return Curve(torch.stack([self.starts, heights + self.height, slopes, bends]), Edges(self.knots))
 

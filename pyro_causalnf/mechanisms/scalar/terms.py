@@ -15,8 +15,7 @@ from pyro_causalnf.saving import saved_as
 
 __all__ = ["Affine", "Function", "HiddenUnits", "Monomials", "Term", "subsets"]
 
-# Hidden activations held at once: few enough to stay in the processor's cache.
-_ACTIVATIONS_PER_BLOCK = 1 << 18
+_ACTIVATIONS_PER_BLOCK = 1 << 18  # few enough to stay in the processor's cache
 
 Function = Callable[[Tensor], Tensor]
 """From the (inputs, rows) matrix to a (1, rows) one."""
@@ -80,8 +79,7 @@ class Monomials(Term):
     @property
     def products(self) -> tuple[tuple[int, ...], ...]:
         """Each feature's factors."""
-        factors = self.factors
-        return _columns(factors, 0 if factors.is_inference() else factors._version)
+        return tuple(map(tuple, self.factors.T.tolist()))
 
     def features(self, inputs: Tensor) -> Tensor:
         inside = inputs.clamp(self.low, self.high)
@@ -96,9 +94,11 @@ class Monomials(Term):
         return continued
 
     def function(self) -> Function:
+        if not self.weight.is_cpu:  # Reading the factors would stall a GPU.
+            return lambda inputs: self.weight[None].mm(self.features(inputs))
         # By Euler's identity the sum is gradient . inside / degree, so the gradient alone gives the tangent too.
         low, high, degree = self.low, self.high, len(self.factors)
-        lower, count, places = _derivatives(self.products, len(low), low.device)
+        lower, count, places = _derivatives(self.products, len(low))
         spread = self.weight[:, None].expand(-1, degree).flatten()
         coefficients = low.new_zeros(len(low) * count).index_add(0, places, spread)
         coefficients, ones = coefficients.view(len(low), count), low.new_ones(1, len(low))
@@ -115,16 +115,8 @@ class Monomials(Term):
 
 
 @lru_cache(maxsize=4096)
-def _columns(matrix: Tensor, version: int) -> tuple[tuple[int, ...], ...]:
-    """Read a matrix once for each version of it, since reading stalls a GPU."""
-    return tuple(map(tuple, matrix.T.tolist()))
-
-
-@lru_cache(maxsize=4096)
 @torch.inference_mode(False)
-def _derivatives(
-    products: tuple[tuple[int, ...], ...], num_inputs: int, device: torch.device
-) -> tuple[tuple[Tensor, ...], int, Tensor]:
+def _derivatives(products: tuple[tuple[int, ...], ...], num_inputs: int) -> tuple[tuple[Tensor, ...], int, Tensor]:
     """Differentiate products of inputs by each of their factors, which gives products of one factor fewer.
 
     Returns:
@@ -134,8 +126,8 @@ def _derivatives(
     entries = [(factor, product[:at] + product[at + 1 :]) for product in products for at, factor in enumerate(product)]
     is_quadratic = len(products[0]) == 2
     lower = sorted({rest for _, rest in entries}.union((index,) for index in range(num_inputs) if is_quadratic))
-    places = torch.tensor([factor * len(lower) + lower.index(rest) for factor, rest in entries], device=device)
-    return () if is_quadratic else torch.tensor(lower, device=device).T.contiguous().unbind(), len(lower), places
+    places = torch.tensor([factor * len(lower) + lower.index(rest) for factor, rest in entries], device="cpu")
+    return () if is_quadratic else torch.tensor(lower, device="cpu").T.contiguous().unbind(), len(lower), places
 
 
 @saved_as("Ridges")
