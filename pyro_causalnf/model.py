@@ -15,6 +15,7 @@ from pyro_causalnf.interventions import named
 from pyro_causalnf.learning.checkpoint import Checkpoint
 from pyro_causalnf.learning.choice import Choice, learners_of
 from pyro_causalnf.learning.cluster import Cluster
+from pyro_causalnf.learning.search import Search
 from pyro_causalnf.learning.svi.loop import Loss
 from pyro_causalnf.seeding import new_seed
 from pyro_causalnf.tables import Table, TableModel, queries, storage
@@ -67,6 +68,7 @@ def fit(
     device: torch.device | str = "cpu",
     checkpoint: str | os.PathLike[str] | None = None,
     distributed: bool = False,
+    n_jobs: int | None = None,
 ) -> FlowSCM:
     """Learn a mechanism for each node of a causal graph, by maximum likelihood.
 
@@ -93,6 +95,7 @@ def fit(
         checkpoint: A folder for finished steps. The same call resumes from it after an interruption.
         distributed: Fit together with the other processes of the `torch.distributed` group. Each passes its own
             rows, or all pass the same Parquet path.
+        n_jobs: The most cores that the search uses, or -1 for all. The default is `torch.get_num_threads()`.
 
     >>> import numpy as np, pandas as pd
     >>> x, noise = np.random.default_rng(0).normal(size=(2, 500))
@@ -106,7 +109,8 @@ def fit(
     torch.zeros(1, dtype=torch.float64, device=device)
     job = TableFit(
         graph=(graph := as_graph(graph).relabel(str)),
-        learners=learners_of(list(map(str, graph.nodes)), mechanisms, optimizer, loss),
+        learners=dict.fromkeys(nodes := list(map(str, graph.nodes)), Search(n_jobs))
+        | learners_of(nodes, mechanisms, optimizer, loss),
         kinds=named({} if kinds is None else kinds, "kinds"),
         weights=weights,
         counts=counts,

@@ -2,8 +2,9 @@
 
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
+from numbers import Integral
 
 import torch
 
@@ -20,7 +21,27 @@ __all__ = ["Search"]
 @saved_as("Search")
 @dataclass(frozen=True)
 class Search(Learner):
-    """Chooses each node's form from the data, and fits its weights by Gauss-Newton."""
+    """The default learner: it chooses each node's form from the data, and fits its weights by Gauss-Newton.
+
+    Forms are averaged by Mallows' criterion (Hansen, 2007), with penalties set by the marginal likelihood (MacKay,
+    1992). `fit` yields a mechanism per node, each with a Laplace posterior.
+
+    Args:
+        n_jobs: The most cores to use: -1 for all, -2 for all but one. None follows `torch.get_num_threads()`.
+
+    >>> x = torch.linspace(-1, 1, 200, dtype=torch.float64)
+    >>> Search(n_jobs=1).fit_one("y", Domain(), {"x": Domain()}, Rows({"x": x}, x * x)).describe()
+    'exact, polynomial'
+    """
+
+    # Checkpoints are named by a learner's repr, and the cores do not change what is in them.
+    n_jobs: int | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        if self.n_jobs is not None:
+            if not isinstance(self.n_jobs, Integral) or self.n_jobs == 0:
+                raise ValueError(f"n_jobs must be a number of cores, -1 for all of them, or None. Got {self.n_jobs!r}.")
+            object.__setattr__(self, "n_jobs", int(self.n_jobs))
 
     @property
     def can_be_saved(self) -> bool:
@@ -30,7 +51,7 @@ class Search(Learner):
         self, tasks: Sequence[NodeTask], device: torch.device, progress: bool = False
     ) -> Generator[tuple[str, Mechanism], None, None]:
         jobs = (partial(_fit, task.name, task.domain, task.parents, task.rows(), task.seed, device) for task in tasks)
-        with closing(run_on_cores(jobs, len(tasks), len(tasks[0].rows()))) as fitted:
+        with closing(run_on_cores(jobs, len(tasks), len(tasks[0].rows()), self.n_jobs)) as fitted:
             for name, mechanism in fitted:
                 mechanism.learner = self
                 yield name, mechanism.requires_grad_(False)
@@ -43,7 +64,8 @@ class Search(Learner):
             for job in jobs:
                 job()
         else:
-            list(run_on_threads(jobs, len(jobs), sum(map(len, next(iter(batches.values()))()))))
+            num_rows = sum(map(len, next(iter(batches.values()))()))
+            list(run_on_threads(jobs, len(jobs), num_rows, self.n_jobs))
 
 
 def _fit(
