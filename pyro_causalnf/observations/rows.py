@@ -38,6 +38,11 @@ class Rows:
         parents = {name: change(column) for name, column in self.parents.items()}
         return Rows(parents, change(self.value), None if self.weight is None else change(self.weight))
 
+    def with_value(self, value: Tensor) -> "Rows":
+        """Replace the node's values, and drop the rows where the new one is NaN."""
+        rows, absent = Rows(self.parents, value, self.weight), value.isnan()
+        return rows[~absent] if absent.any() else rows
+
     @property
     def counts(self) -> Tensor:
         return torch.ones_like(self.value) if self.weight is None else self.weight

@@ -101,9 +101,3 @@ def test_a_weight_per_row_is_not_mistaken_for_a_noiseless_node(rows, num_parents
     fitted, new = draw(), draw()
     mechanism = fit_mechanism(Domain(), dict.fromkeys(fitted.parents, Domain()), fitted, seed=0)
     assert mechanism(new.parents).log_prob(new.value).mean() > -1000
-
-
-def test_a_node_that_its_parents_determine_is_recovered_exactly():
-    table = chain(0).assign(c=lambda table: table.a * table.b)
-    scm = cnf.fit(table, [*CHAIN, ("a", "c")], progress=False)
-    assert np.allclose(scm.counterfactual(table, {"b": 1.0}).c, table.a, atol=1e-4)

@@ -1,4 +1,4 @@
-"""What every learnt mechanism promises, checked on one fit of each kind against the law that made its rows."""
+"""What every learnt mechanism promises, checked on one fit of each kind against the distribution that made its rows."""
 
 import copy
 import json
@@ -6,19 +6,23 @@ import math
 import pickle
 from functools import cache
 
+import numpy as np
 import pyro
 import pytest
 import torch
 from pyro import distributions as dist
-from pyro.infer import Trace_ELBO
+from scipy.optimize import minimize
 
 from pyro_causalnf.learning.search import fit_mechanism, refit_mechanism
 from pyro_causalnf.mechanisms import Domain
+from pyro_causalnf.mechanisms.scalar.centred import Centred
+from pyro_causalnf.mechanisms.scalar.inflated import Inflated
+from pyro_causalnf.mechanisms.scalar.reshaped import Reshaped
+from pyro_causalnf.mechanisms.scalar.stepwise import Stepwise
 from pyro_causalnf.noise import from_noise, sample_noise, to_noise
 from pyro_causalnf.observations import Rows
 from pyro_causalnf.saving import from_record, to_record
 from pyro_causalnf.seeding import seeded
-from pyro_causalnf.uncertainty import Laplace, stored_steps
 
 ROWS = 3000
 PARENTS = {"a": Domain(), "g": Domain("categorical", levels=(0.0, 1.0, 2.0))}
@@ -82,9 +86,9 @@ every_case = pytest.mark.parametrize("case", CASES)
 def draw(case, seed):
     with seeded(seed):
         parents = {"a": torch.randn(ROWS).double(), "g": torch.randint(3, (ROWS,)).double()}
-        law = CASES[case][1](**parents)
-        value = law.sample()
-    return Rows(parents, value.double()), law.log_prob(value)
+        distribution = CASES[case][1](**parents)
+        value = distribution.sample()
+    return Rows(parents, value.double()), distribution.log_prob(value)
 
 
 @cache
@@ -100,7 +104,7 @@ def test_held_out_density_is_close_to_the_true_one(case):
 
 
 @every_case
-def test_noise_maps_back_to_the_value_and_has_its_prior_law(case):
+def test_noise_maps_back_to_the_value_and_has_its_prior(case):
     rows, _ = draw(case, 1)
     distribution = fitted(case)(rows.parents)
     assert torch.allclose(from_noise(distribution, to_noise(distribution, rows.value)), rows.value, atol=1e-8)
@@ -140,28 +144,76 @@ def test_records_and_copies_give_the_same_density(case):
     mechanism = fitted(case)
     record, tensors = to_record(mechanism)
     rebuilt = from_record(json.loads(json.dumps(record)), tensors)
-    for twin in (rebuilt, pickle.loads(pickle.dumps(mechanism))):
-        assert torch.equal(twin(rows.parents).log_prob(rows.value), mechanism(rows.parents).log_prob(rows.value))
-        assert (twin.describe(), twin.history) == (mechanism.describe(), mechanism.history)
+    for duplicate in (rebuilt, pickle.loads(pickle.dumps(mechanism))):
+        assert torch.equal(duplicate(rows.parents).log_prob(rows.value), mechanism(rows.parents).log_prob(rows.value))
+        assert (duplicate.describe(), duplicate.history) == (mechanism.describe(), mechanism.history)
+
+
+def shortfall(regression, rows):
+    """Return the nats that L-BFGS adds to Pyro's log-density plus the prior, by moving the weights in use."""
+    regression = copy.deepcopy(regression).double().requires_grad_()
+    blocks = regression.parameter_blocks()
+    start = regression.weights()
+    in_use = start != 0
+    # Any basis has the same optimum. In this one L-BFGS needs few steps.
+    inverse = regression.posterior_root.inverse()[:, in_use]
+    basis = torch.linalg.qr(inverse).R.inverse()
+
+    def model():
+        with pyro.plate("rows", len(rows)):
+            pyro.sample("x", regression(rows.parents), obs=rows.value)
+
+    def loss(position):
+        regression.set_weights(start.masked_scatter(in_use, start[in_use] + basis @ torch.tensor(position)))
+        log_prior = sum(-block.precision @ block.weight.square() / 2 for block in blocks)
+        value = -pyro.poutine.trace(model).get_trace().log_prob_sum() - log_prior
+        gradient = torch.cat(torch.autograd.grad(value, [block.weight for block in blocks], materialize_grads=True))
+        return value.item(), (gradient[in_use] @ basis).numpy()
+
+    origin = np.zeros(len(basis))
+    return loss(origin)[0] - minimize(loss, origin, jac=True, method="L-BFGS-B", options={"maxiter": 100}).fun
+
+
+def stages(mechanism, rows):
+    """Pair each regression with its rows, as docs/mechanisms.md states them."""
+    parents, value = rows.parents, rows.value
+    if isinstance(mechanism, Inflated):
+        is_atom = value == mechanism.domain.atoms[0]
+        return [(mechanism.gate, Rows(parents, is_atom.double())), *stages(mechanism.rest, rows[~is_atom])]
+    if isinstance(mechanism, Stepwise):
+        rank = mechanism.ranks[value.long()]
+        return [(step, Rows(parents, (rank == j).double())[rank >= j]) for j, step in enumerate(mechanism.steps)]
+    if isinstance(mechanism, Reshaped):
+        return [(mechanism.base, rows), (mechanism.noise, Rows({}, mechanism.base(parents).to_noise(value)))]
+    if isinstance(mechanism, Centred):
+        distribution, noise = mechanism(parents), torch.special.ndtri((torch.arange(400.0).double() + 0.5) / 400)
+        values = distribution.from_noise(noise[:, None])
+        residual = (value - values.mean(0)) / (noise @ values / len(noise))
+        return [*stages(mechanism.base, rows), (mechanism.error, Rows(parents, mechanism.shift(parents) + residual))]
+    return [(mechanism, rows)]
 
 
 @every_case
-def test_the_fit_is_a_stationary_point_of_the_pyro_objective(case):
-    rows, _ = draw(case, 0)
-    mechanism = copy.deepcopy(fitted(case))
+def test_an_independent_optimizer_cannot_improve_any_stage(case):
+    assert max(shortfall(*stage) for stage in stages(fitted(case), draw(case, 0)[0])) < 2
 
-    def loss(candidate):
-        def model():
-            with pyro.plate("rows", ROWS):
-                pyro.sample("x", candidate(rows.parents), obs=rows.value)
 
-        return Trace_ELBO().loss(model, lambda: None)
+def test_the_independent_optimizer_sees_a_fit_that_stopped_short():
+    mechanism, rows = copy.deepcopy(fitted("linear")), draw("linear", 0)[0]
+    mechanism.location.affine.weight[0] += 0.1 * mechanism.log_scale.affine.weight[0].exp()
+    assert shortfall(mechanism, rows) == pytest.approx(ROWS * math.log(1.01) / 2, abs=0.2)
 
-    before = loss(mechanism)
+
+def test_a_shape_with_sharp_edges_is_fitted_to_the_end():
+    rows = Rows({}, dist.Exponential(1.0).sample((20_000,)).double())
+    assert max(shortfall(*stage) for stage in stages(fit_mechanism(Domain(), {}, rows, seed=0), rows)) < 2
+
+
+@every_case
+def test_a_refit_reaches_the_optimum_on_other_rows(case):
+    mechanism, rows = copy.deepcopy(fitted(case)), draw(case, 1)[0]
     refit_mechanism(mechanism, lambda: [rows[:1000], rows[1000:]])
-    assert loss(mechanism) == pytest.approx(before, abs=4)
-    posterior = Laplace(stored_steps(mechanism))
-    assert sum(posterior.drawn()(loss)(mechanism) for _ in range(5)) / 5 > before
+    assert max(shortfall(*stage) for stage in stages(mechanism, rows)) < 2
 
 
 @every_case

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from pyro_causalnf.learning.search.curvature import scoring_step
 from pyro_causalnf.learning.search.design import Design
-from pyro_causalnf.learning.search.newton import maximise
+from pyro_causalnf.learning.search.newton import maximise, maximise_nonzero
 from pyro_causalnf.learning.search.pruning import prune
 from pyro_causalnf.learning.search.regression import Fit, FunctionSearch, Problem, corrected_dof
 from pyro_causalnf.mechanisms.scalar.regression import RegressionMechanism
@@ -23,7 +23,7 @@ MechanismT = TypeVar("MechanismT", bound=RegressionMechanism)
 
 _PENALTY = 1.5  # nats per degree of freedom: more than AIC's 1, because the features were also searched for
 _TOLERANCE = 0.2  # nats; sampling error alone is worth 0.5 per weight
-MAX_STEPS = 25
+MAX_STEPS, _MAX_FINAL_STEPS = 25, 100  # enough to compare forms, and to finish the one that is chosen
 # The nats by which a more flexible noise must win. Noise can narrow without end around the rows that a flexible
 # location runs through, so the margin grows with the location's dof squared over the rows.
 _NOISE_MARGIN, _OVERFIT_MARGIN = 2, 6
@@ -48,6 +48,7 @@ class Candidate(Generic[MechanismT]):
     noise_search: FunctionSearch
     location_dof: float = 1.0
     score: float = -math.inf
+    has_converged: bool = True
 
     @classmethod
     def of(cls, mechanism: MechanismT, rows: Rows, generator: torch.Generator) -> Self:
@@ -65,9 +66,8 @@ class Candidate(Generic[MechanismT]):
         in_location = set(mechanism.location.terms)
         dof = self.location_dof + sum(own for block, own in optimum.dof.items() if block not in in_location)
         mechanism.history += ((step, optimum.log_density / self.rows.total),)
-        return replace(
-            self, mechanism=mechanism, score=optimum.log_density - _PENALTY * corrected_dof(dof, self.rows.total)
-        )
+        score = optimum.log_density - _PENALTY * corrected_dof(dof, self.rows.total)
+        return replace(self, mechanism=mechanism, score=score, has_converged=optimum.has_converged)
 
     def with_location(self, fit: Fit, max_steps: int = MAX_STEPS, **modules: nn.Module | None) -> Self:
         """Take the fit as the location."""
@@ -89,12 +89,15 @@ class Candidate(Generic[MechanismT]):
 
     def finished(self) -> MechanismT:
         """Return the mechanism, pruned, with a posterior from all the rows."""
-        maximise(self.mechanism, self.rows, 0, _TOLERANCE)
-        for regressor in self.mechanism.components().values():
+        mechanism = self.mechanism
+        maximise(mechanism, self.rows, 0 if self.has_converged else _MAX_FINAL_STEPS, _TOLERANCE)
+        before = mechanism.weights()
+        for regressor in mechanism.components().values():
             if isinstance(regressor, Regressor):
-                inputs = self.mechanism.view(regressor)(self.inputs)
-                prune(self.mechanism, regressor, inputs, self.search.generator)
-        return self.mechanism
+                prune(mechanism, regressor, mechanism.view(regressor)(self.inputs), self.search.generator)
+        if not torch.equal(mechanism.weights(), before):
+            maximise_nonzero(mechanism, self.rows, MAX_STEPS, _TOLERANCE)
+        return mechanism
 
     def unless_beaten(self, rival: Self, margin: float = 0.0) -> Self:
         """Return the rival if it scores `margin` nats more, and otherwise this candidate."""

@@ -1,30 +1,29 @@
 """From a node's domain and rows to its fitted mechanism."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from functools import partial
+from typing import cast
 
 import torch
+from torch import Tensor
 
 from pyro_causalnf.learning.learner import Reduce
-from pyro_causalnf.learning.search.levels import BINARY, fit_cumulative, fit_levels, step_rows
+from pyro_causalnf.learning.search.exact import fit_exact
+from pyro_causalnf.learning.search.levels import BINARY, fit_cumulative, fit_levels
+from pyro_causalnf.learning.search.mean import with_corrected_mean
 from pyro_causalnf.learning.search.newton import maximise
-from pyro_causalnf.learning.search.numeric import error_rows, fit_numeric, noise_rows
+from pyro_causalnf.learning.search.numeric import fit_numeric
 from pyro_causalnf.learning.search.objective import in_blocks
 from pyro_causalnf.mechanisms import Domain, Mechanism
-from pyro_causalnf.mechanisms.scalar.centred import Centred
 from pyro_causalnf.mechanisms.scalar.inflated import Inflated
-from pyro_causalnf.mechanisms.scalar.numeric import Numeric
-from pyro_causalnf.mechanisms.scalar.regression import RegressionMechanism
-from pyro_causalnf.mechanisms.scalar.reshaped import Reshaped
-from pyro_causalnf.mechanisms.scalar.stepwise import Stepwise
+from pyro_causalnf.mechanisms.scalar.regression import RegressionMechanism, Response, SearchedMechanism
 from pyro_causalnf.observations import Batches, Rows
 
 __all__ = ["fit_mechanism", "refit_mechanism"]
 
-# The form is chosen on at most this many rows; the weights are then fitted on all.
-_SEARCH_ROWS = 100_000
-_MOST_REMEMBERED_ROWS = 2**24
+_SEARCH_ROWS = 100_000  # the form is chosen on at most this many; the weights are then fitted on all
+_MOST_REMEMBERED_ROWS = 2**24  # 128 MB of responses
+_REFIT_STEPS, _REFIT_TOLERANCE = 15, 0.005  # finer than the search's, since EM's rounds move the weights only a little
 
 
 @torch.inference_mode(False)
@@ -51,6 +50,7 @@ def fit_mechanism(
 
 
 @torch.inference_mode(False)
+@torch.no_grad()
 def refit_mechanism(mechanism: Mechanism, batches: Batches, reduce: Reduce | None = None) -> None:
     """Refit the weights of a learnt mechanism in place, keeping its form.
 
@@ -59,71 +59,45 @@ def refit_mechanism(mechanism: Mechanism, batches: Batches, reduce: Reduce | Non
         batches: Gives all rows afresh on every call, in batches of any size.
         reduce: Sums a tensor over the processes that each hold some of the rows.
     """
-    if isinstance(mechanism, RegressionMechanism):
-        compact = Rows.tallied if mechanism.domain.discrete else lambda rows: rows
-        is_trainable = mechanism.location.affine.weight.requires_grad
-        optimum = maximise(mechanism.requires_grad_(), _mapped(compact, batches), 15, tolerance=0.005, reduce=reduce)
-        mechanism.requires_grad_(is_trainable)
+    for regression, response in cast(SearchedMechanism, mechanism).regressions():
+        is_trainable, rows = regression.location.affine.weight.requires_grad, _responses(regression, response, batches)
+        optimum = maximise(regression.requires_grad_(), rows, _REFIT_STEPS, _REFIT_TOLERANCE, reduce)
+        regression.requires_grad_(is_trainable)
         if optimum.log_density == -torch.inf:
             raise ValueError("Some rows are impossible under the fitted mechanism; check for values out of its domain.")
-    elif isinstance(mechanism, Inflated):
-        refit_mechanism(mechanism.gate, _mapped(partial(_gate_rows, mechanism.domain), batches), reduce)
-        refit_mechanism(mechanism.rest, _mapped(partial(_rest_rows, mechanism.domain), batches), reduce)
-    elif isinstance(mechanism, Centred):
-        refit_mechanism(mechanism.base, batches, reduce)
-        refit_mechanism(mechanism.error, _errors(mechanism.base, batches), reduce)
-    elif isinstance(mechanism, Reshaped):
-        refit_mechanism(mechanism.base, batches, reduce)
-        refit_mechanism(mechanism.noise, _mapped(partial(noise_rows, mechanism.base), in_blocks(batches)), reduce)
-    elif isinstance(mechanism, Stepwise):
-        for index, step in enumerate(mechanism.steps):
-            select = partial(step_rows, mechanism.domain, mechanism.ranks, step=index)
-            refit_mechanism(step, _mapped(select, batches), reduce)
-    else:
-        raise TypeError(f"Only learnt mechanisms can be refitted, and a {type(mechanism).__name__} is not one.")
 
 
-def _fit(domain: Domain, parents: Mapping[str, Domain], rows: Rows, generator: torch.Generator) -> Mechanism:
+def _fit(domain: Domain, parents: Mapping[str, Domain], rows: Rows, generator: torch.Generator) -> SearchedMechanism:
+    if (exact := fit_exact(domain, parents, rows)) is not None:
+        return exact
     if domain.levels:
         return fit_levels(domain, parents, rows, generator)
     if not domain.atoms:
-        return fit_numeric(domain, parents, rows, generator)
+        return with_corrected_mean(fit_numeric(domain, parents, rows, generator), parents, rows, generator)
     atom, *other_atoms = domain.atoms
-    rest_domain = replace(domain, atoms=tuple(other_atoms))
+    rest_domain, is_atom = replace(domain, atoms=tuple(other_atoms)), rows.value == atom
     if domain.kind == "integer":
         lower, upper = domain.lower + (atom == domain.lower), domain.upper - (atom == domain.upper)
         rest_domain = replace(rest_domain, lower=lower, upper=upper)
-    gate = fit_cumulative(BINARY, parents, _gate_rows(domain, rows), generator).finished()
-    rest_rows = _rest_rows(domain, rows)
-    rest = _fit(rest_domain, parents, rest_rows if len(rest_rows) else rows, generator)
+    gate = fit_cumulative(BINARY, parents, rows.with_value(is_atom.to(rows.value.dtype)), generator).finished()
+    rest = _fit(rest_domain, parents, rows if is_atom.all() else rows[~is_atom], generator)
     inflated = Inflated(domain, gate, rest)
     inflated.history = rest.history
     return inflated
 
 
-def _gate_rows(domain: Domain, rows: Rows) -> Rows:
-    return replace(rows, value=(rows.value == domain.atoms[0]).to(rows.value.dtype))
-
-
-def _rest_rows(domain: Domain, rows: Rows) -> Rows:
-    return rows[rows.value != domain.atoms[0]]
-
-
-def _mapped(select: Callable[[Rows], Rows], batches: Batches) -> Callable[[], Iterator[Rows]]:
-    return lambda: map(select, batches())
-
-
-def _errors(base: Numeric, batches: Batches) -> Batches:
-    """Give `error_rows` on every pass, but compute them only once as far as memory allows."""
-    remembered: dict[int, torch.Tensor] = {}
+def _responses(regression: RegressionMechanism, response: Response, batches: Batches) -> Batches:
+    """Give a regression's own rows on every pass. A response can be dear, so it is kept as far as memory allows."""
+    remembered: dict[int, Tensor] = {}
 
     def again() -> Iterator[Rows]:
         start = 0
         for rows in in_blocks(batches)():
-            rows = replace(rows, value=remembered[start]) if start in remembered else error_rows(base, rows)
-            if start < _MOST_REMEMBERED_ROWS:
-                remembered[start] = rows.value
+            value = remembered[start] if start in remembered else response(rows.parents, rows.value)
+            if value is not rows.value and start < _MOST_REMEMBERED_ROWS:
+                remembered[start] = value
             start += len(rows)
-            yield rows
+            own = replace(rows, parents={name: rows.parents[name] for name in regression.parents}).with_value(value)
+            yield own.tallied() if regression.domain.discrete else own
 
     return again

@@ -7,13 +7,14 @@ from torch import Tensor
 
 from pyro_causalnf.learning.search.candidate import Candidate
 from pyro_causalnf.learning.search.regression import fit_line
-from pyro_causalnf.mechanisms import Domain, Mechanism
+from pyro_causalnf.mechanisms import Domain
 from pyro_causalnf.mechanisms.scalar.cumulative import Cumulative, Cutpoints
+from pyro_causalnf.mechanisms.scalar.regression import SearchedMechanism
 from pyro_causalnf.mechanisms.scalar.regressor import Regressor
-from pyro_causalnf.mechanisms.scalar.stepwise import Stepwise
+from pyro_causalnf.mechanisms.scalar.stepwise import Stepwise, stops_at
 from pyro_causalnf.observations import Rows
 
-__all__ = ["BINARY", "fit_cumulative", "fit_levels", "step_rows"]
+__all__ = ["BINARY", "fit_cumulative", "fit_levels"]
 
 BINARY = Domain("ordinal", levels=(0.0, 1.0))
 
@@ -24,7 +25,9 @@ _CUTPOINT_PRECISION = 0.02  # vague, for the log of the distance between two cut
 _LARGE_GAIN = 10  # nats; the working regression holds only nearby, so the search is repeated after such a step
 
 
-def fit_levels(domain: Domain, parents: Mapping[str, Domain], rows: Rows, generator: torch.Generator) -> Mechanism:
+def fit_levels(
+    domain: Domain, parents: Mapping[str, Domain], rows: Rows, generator: torch.Generator
+) -> SearchedMechanism:
     """Fit a proportional-odds model where that is enough, and otherwise continuation-ratio logits."""
     count = len(domain.levels)
     if count == 1 or (domain.kind == "categorical" and parents and count > 2):
@@ -61,12 +64,6 @@ def fit_cumulative(
     return candidate
 
 
-def step_rows(domain: Domain, ranks: Tensor, rows: Rows, step: int) -> Rows:
-    """Return the rows that reach a step of a `Stepwise` mechanism, valued 1 where they stop there."""
-    rank = ranks[domain.codes(rows.value)]
-    return Rows(rows.parents, (rank == step).to(rows.value.dtype), rows.weight)[rank >= step]
-
-
 def _fit_stepwise(
     domain: Domain, parents: Mapping[str, Domain], rows: Rows, generator: torch.Generator
 ) -> tuple[Stepwise, float]:
@@ -76,7 +73,7 @@ def _fit_stepwise(
     ranks = order.argsort() if domain.kind == "categorical" else order.sort().values
     steps, score = [], 0.0
     for step in range(len(frequencies) - 1):
-        reached = step_rows(domain, ranks, rows, step)
+        reached = rows.with_value(stops_at(domain, ranks, step, rows.parents, rows.value))
         if not len(reached):
             reached = Rows({}, rows.value.new_tensor(BINARY.levels))
         candidate = fit_cumulative(BINARY, {name: parents[name] for name in reached.parents}, reached, generator)

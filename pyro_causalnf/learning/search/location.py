@@ -1,6 +1,7 @@
 """The first candidate of a numeric node: its link, a location by least squares, and normal noise of constant scale."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 
 import torch
@@ -16,7 +17,7 @@ from pyro_causalnf.mechanisms.scalar.stages import Link
 from pyro_causalnf.observations import Rows
 from pyro_causalnf.observations.rows import centre_and_spread
 
-__all__ = ["first_candidate", "links", "optimism"]
+__all__ = ["blank", "first_candidate", "links", "optimism"]
 
 _OUTLYING = 4.0  # residuals beyond this many robust standard deviations count for less,
 _LEAST_INLIER_SHARE = 0.7  # if that cuts the squared error to under this share
@@ -39,8 +40,16 @@ def links(domain: Domain, rows: Rows) -> list[Link]:
     return [Link(link.lower, link.upper, link.knee, *centre_and_spread(link(value)[0])) for link in offered]
 
 
+def blank(
+    domain: Domain, parents: Mapping[str, Domain], link: Link, rows: Rows, generator: torch.Generator
+) -> Candidate[Numeric]:
+    """Return a candidate with nothing fitted yet."""
+    location, log_scale = map(Regressor.constant, rows.value.new_zeros(2))
+    return Candidate.of(Numeric(rows.inputs(parents), domain, link, location, log_scale), rows, generator)
+
+
 def first_candidate(
-    candidate: Candidate[Numeric], warp: Spline | None = None, networks: bool = True
+    candidate: Candidate[Numeric], warp: Spline | None = None, networks: bool = True, robust: bool = True
 ) -> Candidate[Numeric]:
     """Fit the location and a constant scale from scratch, after warping the value if a warp is given."""
     rows, is_discrete = candidate.rows, candidate.mechanism.domain.discrete
@@ -49,7 +58,7 @@ def first_candidate(
     search = candidate.search.restarted()
     plain = problem = Problem(candidate.inputs, target, rows.counts, rows.total)
     fit = fit_line(problem)
-    for _ in range(3):
+    for _ in range(3 if robust else 0):
         problem = _downweighted(plain, fit.prediction)
         if problem is plain:
             break

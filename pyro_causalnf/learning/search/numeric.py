@@ -7,19 +7,17 @@ import torch
 from pyro_causalnf.learning.search.candidate import Candidate
 from pyro_causalnf.learning.search.curvature import scoring_step
 from pyro_causalnf.learning.search.design import Design
-from pyro_causalnf.learning.search.location import first_candidate, links, optimism
+from pyro_causalnf.learning.search.location import blank, first_candidate, links, optimism
 from pyro_causalnf.learning.search.noise import with_scale, with_shape, with_varying_shape
 from pyro_causalnf.learning.search.regression import fit_line
 from pyro_causalnf.learning.search.residuals import Residuals
-from pyro_causalnf.mechanisms import Domain, Mechanism
-from pyro_causalnf.mechanisms.scalar.centred import Centred
+from pyro_causalnf.mechanisms import Domain
 from pyro_causalnf.mechanisms.scalar.numeric import Numeric
-from pyro_causalnf.mechanisms.scalar.regressor import Regressor
 from pyro_causalnf.mechanisms.scalar.reshaped import Reshaped
 from pyro_causalnf.observations import Rows
 from pyro_causalnf.observations.rows import bulk_range
 
-__all__ = ["error_rows", "fit_numeric", "noise_rows"]
+__all__ = ["fit_numeric"]
 
 # Rounding is ignored while fitting if no value holds more than this share of the rows.
 _NEGLIGIBLE_SHARE = 0.01
@@ -41,54 +39,28 @@ _LEAST_SHARE_OF_WARP = 0.25
 _CURVE_MARGIN, _HOPELESS_LOSS, _HOPELESS_LOSS_PER_DOF = 4, 20, 6
 
 
-def fit_numeric(domain: Domain, parents: Mapping[str, Domain], rows: Rows, generator: torch.Generator) -> Mechanism:
+def fit_numeric(
+    domain: Domain, parents: Mapping[str, Domain], rows: Rows, generator: torch.Generator
+) -> Numeric | Reshaped:
     """Choose the stages of a `Numeric` mechanism and fit them."""
     candidate = _start(domain, parents, rows, generator)
     has_noise = candidate.mechanism.log_scale.affine.weight[0] > _LOG_SCALE_OF_ROUNDING
     if has_noise and candidate.location_dof < _MOST_DOF_PER_ROW * rows.total:
         candidate = _linear_if_enough(_with_noise(candidate))
         candidate = candidate if candidate.mechanism.shape is None else with_varying_shape(candidate)
-
-    mechanism: Mechanism
-    if _shape_varies(candidate.mechanism):
-        base = _finished(candidate, domain)
-        mechanism = Centred(base, _start(Domain(), parents, error_rows(base, rows), generator).finished())
-    elif not domain.discrete and _shape_hardly_helps(candidate):
-        base = _finished(candidate.changed("mean", shape=None), domain)
-        mechanism = Reshaped(base, with_shape(_start(Domain(), {}, noise_rows(base, rows), generator)).finished())
-    else:
+    if domain.discrete or not _shape_hardly_helps(candidate):
         return _finished(candidate, domain)
+    base = _finished(candidate.changed("mean", shape=None), domain)
+    noise = Rows({}, base(rows.parents).to_noise(rows.value), rows.weight)
+    mechanism = Reshaped(base, with_shape(_start(Domain(), {}, noise, generator)).finished())
     mechanism.history = (*candidate.mechanism.history, ("mean", rows.mean_log_density(mechanism)))
     return mechanism
-
-
-def error_rows(base: Numeric, rows: Rows) -> Rows:
-    """Return the rows that the error of a `Centred` mechanism is fitted on: residuals, in units of the noise."""
-    distribution = base(rows.parents)
-    mean, slope = torch.zeros_like(rows.value), torch.zeros_like(rows.value)
-    for noise, mass in zip(*distribution.quadrature(), strict=True):
-        share = mass * distribution.from_noise(noise).detach()
-        mean += share
-        slope += noise * share
-    return Rows(rows.parents, (rows.value - mean) / slope.clamp(min=1e-3 * base.link.spread), rows.weight)
-
-
-def noise_rows(base: Numeric, rows: Rows) -> Rows:
-    """Return the rows that the noise of a `Reshaped` mechanism is fitted on."""
-    return Rows({}, base(rows.parents).to_noise(rows.value).detach(), rows.weight)
-
-
-def _shape_varies(mechanism: Numeric) -> bool:
-    """Whether the shape of the noise depends on the parents: outright, or through a warp that a scale offsets."""
-    return mechanism.has_varying_shape or (
-        mechanism.shape is not None and mechanism.warp is not None and not mechanism.log_scale.is_constant
-    )
 
 
 def _shape_hardly_helps(candidate: Candidate[Numeric]) -> bool:
     """Whether the noise has a learnt shape, but one that pins the location down little better than least squares."""
     mechanism = candidate.mechanism
-    if not mechanism.parents or mechanism.shape is None or mechanism.warp is not None:
+    if not mechanism.parents or mechanism.shape is None or mechanism.warp is not None or mechanism.has_varying_shape:
         return False
     residuals, (step, curvature) = Residuals(candidate), scoring_step(Design(mechanism, candidate.rows))
     score = step * curvature * residuals.log_scale.exp()
@@ -109,15 +81,9 @@ def _finished(candidate: Candidate[Numeric], domain: Domain) -> Numeric:
 def _start(domain: Domain, parents: Mapping[str, Domain], rows: Rows, generator: torch.Generator) -> Candidate[Numeric]:
     """Make the first candidate, with the link that suits the rows."""
     is_fine = domain.discrete and rows.value.unique(return_counts=True)[1].max() < _NEGLIGIBLE_SHARE * len(rows)
-    fitted_domain, inputs, zero = Domain() if is_fine else domain, rows.inputs(parents), rows.value.new_zeros(())
-    mechanisms = [
-        Numeric(inputs, fitted_domain, link, Regressor.constant(zero), Regressor.constant(zero))
-        for link in links(domain, rows)
-    ]
-    is_quick = len(mechanisms) > 1 and len(rows) > _MOST_ROWS_TO_TRY_LINKS_FULLY
-    candidates = [
-        first_candidate(Candidate.of(mechanism, rows, generator), networks=not is_quick) for mechanism in mechanisms
-    ]
+    blanks = [blank(Domain() if is_fine else domain, parents, link, rows, generator) for link in links(domain, rows)]
+    is_quick = len(blanks) > 1 and len(rows) > _MOST_ROWS_TO_TRY_LINKS_FULLY
+    candidates = [first_candidate(candidate, networks=not is_quick) for candidate in blanks]
     if len(candidates) == 1:
         return candidates[0]
     # A learnt shape can make either link fit, so a tie goes to the one under which the noise is more nearly normal.

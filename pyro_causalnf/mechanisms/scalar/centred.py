@@ -1,42 +1,69 @@
-"""The mechanism of a numeric node whose noise changes shape with its parents, with its mean set right."""
+"""The mechanism of a numeric node whose mean is set right by a second regression."""
 
-from collections.abc import Mapping
+import copy
+from collections.abc import Iterator
+from typing import cast
 
+import torch
 from torch import Tensor
 
-from pyro_causalnf.mechanisms.base import BuiltInMechanism
+from pyro_causalnf.mechanisms.base import Values
 from pyro_causalnf.mechanisms.scalar.counterfactual import staged_counterfactual
 from pyro_causalnf.mechanisms.scalar.numeric import Numeric, Staged
-from pyro_causalnf.mechanisms.scalar.stages import Standardise
+from pyro_causalnf.mechanisms.scalar.regression import Regression, SearchedMechanism
+from pyro_causalnf.mechanisms.scalar.stages import Link, Standardise
 from pyro_causalnf.saving import saved_as
 
-__all__ = ["Centred"]
+__all__ = ["Centred", "mean_residual"]
+
+_MAX_SHIFT = 1.0  # in standard deviations of the noise; off the data, more would run into its long tails
+_LEAST_SLOPE = 1e-3  # in standard deviations of the node, for a row whose value hardly moves with its noise
 
 
 @saved_as("Centred")
-class Centred(BuiltInMechanism):
-    """`base` with its noise shifted by the mean of `error`, a least-squares fit to what the mean of `base` leaves.
+class Centred(SearchedMechanism):
+    """`base` with its noise shifted by the mean of `error`, so that the node's residuals have mean zero.
 
-    A varying shape is only ever approximate, and the likelihood will trade a biased mean for well-placed edges.
-    Shifting the noise, not the value, leaves the edges and modes where they are.
+    The likelihood will trade a biased mean for well-placed edges and modes. Shifting the noise, not the value, mends
+    the mean and leaves those where they are. The shift is fitted by quasi-likelihood (Wedderburn, 1974).
     """
 
     counterfactual_shortcut = staged_counterfactual
 
-    def __init__(self, base: Numeric, error: Numeric) -> None:
+    def __init__(self, base: SearchedMechanism, error: Numeric) -> None:
         super().__init__(base.parents, base.domain)
         self.base = base
         self.error = error
 
-    def forward(self, values: Mapping[str, Tensor]) -> Staged:
-        # Unbounded, the shift would run into the noise's long tails off the data.
-        distribution, shift = self.base(values), self.error(values).mean.clamp(-1, 1)
-        return type(distribution)(
-            [*distribution.stages, Standardise(shift, shift.new_zeros(()))],
-            self.domain,
-            distribution.batch_shape,
-            shift,
-        )
+    def forward(self, values: Values) -> Staged:
+        distribution, shift = self.base(values), self.shift(values)
+        stages = [*distribution.stages, Standardise(shift, shift.new_zeros(()))]
+        return type(distribution)(stages, self.domain, distribution.batch_shape, shift)
+
+    def shift(self, values: Values) -> Tensor:
+        return self.error(values).mean.clamp(-_MAX_SHIFT, _MAX_SHIFT)
+
+    def regressions(self) -> Iterator[Regression]:
+        yield from self.base.regressions()
+        yield self.scoring_step()
+
+    def scoring_step(self) -> Regression:
+        """Return the regression that takes the shift one step of Fisher scoring from where it is now."""
+        now = Centred(self.base, copy.deepcopy(self.error))
+        return self.error, lambda parents, value: now.shift(parents) + mean_residual(now(parents), value)
 
     def describe(self) -> str:
         return self.base.describe()
+
+
+def mean_residual(distribution: Staged, value: Tensor) -> Tensor:
+    """Return the value less its mean, over the slope of that mean in a shift of the noise."""
+    grid, masses = distribution.quadrature()
+    mean, slope = torch.zeros_like(value), torch.zeros_like(value)
+    for noise, mass in zip(grid.tolist(), masses.tolist(), strict=True):
+        quantile = distribution.from_noise(noise)
+        mean.add_(quantile, alpha=mass)
+        slope.add_(quantile, alpha=mass * noise)  # Stein's lemma
+    # The mean covers only the grid, so a wild value counts as lying at its end.
+    value = value.clamp(distribution.from_noise(grid[0]), distribution.from_noise(grid[-1]))
+    return (value - mean) / slope.clamp(min=_LEAST_SLOPE * cast(Link, distribution.stages[0]).spread)

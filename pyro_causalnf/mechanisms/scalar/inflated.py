@@ -1,17 +1,19 @@
 """The mechanism of a number that has a mass on one value, such as earnings of exactly zero."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from functools import partial
 
 import torch
 from torch import Tensor
 from torch.distributions import constraints
 from torch.special import log_ndtr, ndtri
 
-from pyro_causalnf.mechanisms.base import BuiltInMechanism, Mechanism
+from pyro_causalnf.mechanisms.base import Values
 from pyro_causalnf.mechanisms.domain import Domain
 from pyro_causalnf.mechanisms.scalar.cumulative import Cumulative
 from pyro_causalnf.mechanisms.scalar.distribution import MonotoneDistribution, converted
+from pyro_causalnf.mechanisms.scalar.regression import Regression, Response, SearchedMechanism
 from pyro_causalnf.noise.normal import normal_cdf, normal_quantile
 from pyro_causalnf.saving import saved_as
 
@@ -74,16 +76,26 @@ class WithAtom(MonotoneDistribution):
 
 
 @saved_as("Inflated")
-class Inflated(BuiltInMechanism):
+class Inflated(SearchedMechanism):
     """The binary `gate` says whether the value is the domain's first atom; otherwise `rest` gives it."""
 
-    def __init__(self, domain: Domain, gate: Cumulative, rest: Mechanism) -> None:
+    def __init__(self, domain: Domain, gate: Cumulative, rest: SearchedMechanism) -> None:
         super().__init__(rest.parents, domain)
         self.gate = gate
         self.rest = rest
 
     def forward(self, values: Mapping[str, Tensor]) -> WithAtom:
         return WithAtom(self.gate(values).logits, self.rest(values), self.domain)
+
+    def regressions(self) -> Iterator[Regression]:
+        atom = self.domain.atoms[0]
+
+        def off_atom(response: Response, parents: Values, value: Tensor) -> Tensor:
+            return response(parents, value).masked_fill(value == atom, math.nan)
+
+        yield self.gate, lambda parents, value: (value == atom).to(value.dtype)
+        for regression, response in self.rest.regressions():
+            yield regression, partial(off_atom, response)
 
     def describe(self) -> str:
         return f"mass at {self.domain.atoms[0]:g} ({self.gate.describe()}), else {self.rest.describe()}"

@@ -31,10 +31,10 @@ from pyro_causalnf.mechanisms.scalar.stages import (
 from pyro_causalnf.noise.normal import FAR
 from pyro_causalnf.saving import saved_as
 
-__all__ = ["Continuous", "Numeric", "Rounded", "Staged"]
+__all__ = ["LEAST_SCALE", "Continuous", "Numeric", "Rounded", "Staged"]
 
-# A node that its parents determine still needs a density. In standard deviations of the node.
-_WIDEST_LOG_SCALE_RANGE = (math.log(1e-7), math.log(1e12))
+LEAST_SCALE = 1e-7  # in standard deviations of the node; one that its parents determine still needs a density
+_WIDEST_LOG_SCALE_RANGE = (math.log(LEAST_SCALE), math.log(1e12))
 # Beyond this much noise there are too few rows to learn a shape from.
 _TAILS = LogTails(3.0)
 

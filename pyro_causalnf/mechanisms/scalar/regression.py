@@ -1,7 +1,7 @@
 """A mechanism that is fitted in one piece, with a Laplace posterior of its weights."""
 
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -9,7 +9,7 @@ from pyro.distributions import TorchDistribution
 from torch import Tensor
 from torch.nn.utils import parameters_to_vector
 
-from pyro_causalnf.mechanisms.base import BuiltInMechanism
+from pyro_causalnf.mechanisms.base import BuiltInMechanism, Values
 from pyro_causalnf.mechanisms.domain import Domain
 from pyro_causalnf.mechanisms.memo import until_changed
 from pyro_causalnf.mechanisms.scalar.block import ParameterBlock
@@ -17,10 +17,24 @@ from pyro_causalnf.mechanisms.scalar.inputs import Inputs, Reader
 from pyro_causalnf.mechanisms.scalar.regressor import Regressor
 from pyro_causalnf.mechanisms.scalar.terms import Function
 
-__all__ = ["RegressionMechanism"]
+__all__ = ["Regression", "RegressionMechanism", "Response", "SearchedMechanism"]
 
 
-class RegressionMechanism(BuiltInMechanism):
+Response = Callable[[Values, Tensor], Tensor]
+"""From the parents' and the node's values to what a regression is fitted to; NaN in rows that do not bear on it."""
+
+Regression = tuple["RegressionMechanism", Response]
+
+
+class SearchedMechanism(BuiltInMechanism):
+    """A mechanism that the search builds, out of regressions that are fitted one after another."""
+
+    @abstractmethod
+    def regressions(self) -> Iterator[Regression]:
+        """Yield each regression with its response, which may depend on the fits of those before it."""
+
+
+class RegressionMechanism(SearchedMechanism):
     """A mechanism made of `ParameterBlock`s. The search's other mechanisms are made of these.
 
     Attributes:
@@ -45,6 +59,9 @@ class RegressionMechanism(BuiltInMechanism):
     @abstractmethod
     def distribution(self, batch_shape: torch.Size, *outputs: Any, **named_outputs: Any) -> TorchDistribution:
         """Build the distribution from each of `components()`: a regressor's values, or a block's `function()`."""
+
+    def regressions(self) -> Iterator[Regression]:
+        yield self, lambda parents, value: value
 
     def components(self) -> dict[str, Regressor | ParameterBlock]:
         """Return the members that hold weights, by name."""

@@ -1,13 +1,13 @@
 """The mechanism of a continuous node whose location is its mean, whatever the shape of its noise."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from torch import Tensor
 
-from pyro_causalnf.mechanisms.base import BuiltInMechanism
 from pyro_causalnf.mechanisms.memo import until_changed
 from pyro_causalnf.mechanisms.scalar.counterfactual import staged_counterfactual
 from pyro_causalnf.mechanisms.scalar.numeric import Continuous, Numeric
+from pyro_causalnf.mechanisms.scalar.regression import Regression, SearchedMechanism
 from pyro_causalnf.mechanisms.scalar.stages import Stage
 from pyro_causalnf.saving import saved_as
 
@@ -15,7 +15,7 @@ __all__ = ["Reshaped"]
 
 
 @saved_as("Reshaped")
-class Reshaped(BuiltInMechanism):
+class Reshaped(SearchedMechanism):
     """`base` is fitted as if the noise were normal; `noise`, which has no parents, to the noise that it leaves.
 
     Fitted together with heavy tails, a location follows the middle of the rows, and so misses a cause that moves
@@ -34,6 +34,10 @@ class Reshaped(BuiltInMechanism):
         return Continuous(
             [*distribution.stages, *_stages(self.noise)], self.domain, distribution.batch_shape, distribution.like
         )
+
+    def regressions(self) -> Iterator[Regression]:
+        yield from self.base.regressions()
+        yield self.noise, lambda parents, value: self.base(parents).to_noise(value)
 
     def describe(self) -> str:
         return self.base.describe().replace("normal noise", self.noise.describe())

@@ -1,23 +1,25 @@
 """Continuation-ratio logits, for a node whose levels each depend on the parents in their own way."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pyro_causalnf.mechanisms.base import BuiltInMechanism
+from pyro_causalnf.mechanisms.base import Values
 from pyro_causalnf.mechanisms.domain import Domain
 from pyro_causalnf.mechanisms.scalar.cumulative import Cumulative
 from pyro_causalnf.mechanisms.scalar.levels import Levels, over_levels
+from pyro_causalnf.mechanisms.scalar.regression import Regression, SearchedMechanism
 from pyro_causalnf.saving import saved_as
 
-__all__ = ["Stepwise"]
+__all__ = ["Stepwise", "stops_at"]
 
 
 @saved_as("Stepwise")
-class Stepwise(BuiltInMechanism):
+class Stepwise(SearchedMechanism):
     """Binary step j gives the chance of the level of rank j, given that the rank is at least j.
 
     `ranks` holds each level's rank. With a single level there are no steps, and the node is constant.
@@ -45,6 +47,15 @@ class Stepwise(BuiltInMechanism):
         logits = torch.stack([*by_rank, reached]).index_select(0, self.ranks)
         return over_levels(logits.movedim(0, -1), self.domain, batch_shape)
 
+    def regressions(self) -> Iterator[Regression]:
+        return ((step, partial(stops_at, self.domain, self.ranks, rank)) for rank, step in enumerate(self.steps))
+
     def describe(self) -> str:
         forms = dict.fromkeys(step.location.describe() for step in self.steps)
         return f"a logit per level ({', '.join(list(forms)[:3])})" if forms else "constant"
+
+
+def stops_at(domain: Domain, ranks: Tensor, step: int, parents: Values, value: Tensor) -> Tensor:
+    """Return a step's response: 1 in the rows that stop there, 0 in those that go on, and NaN in the others."""
+    rank = ranks[domain.codes(value)]
+    return (rank == step).to(value.dtype).masked_fill(rank < step, torch.nan)
