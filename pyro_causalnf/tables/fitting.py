@@ -116,7 +116,7 @@ class TableFit:
                     f"{node!r} is set in every row, so its own mechanism cannot be learnt. If it was always assigned "
                     "at random, remove its incoming edges and leave it out of intervened."
                 )
-        schema = Schema.infer(cells, self.kinds, study.intervened, self.dequantize, backend, study.counts)
+        schema = Schema.infer(cells, self.kinds, study.intervened, self.dequantize, backend, study.counts, self.graph)
         with seeded(self.seed):
             values = schema.encode(cells)
         # In a fixed order, the rows give the same model however the table was sorted.

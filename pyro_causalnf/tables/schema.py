@@ -11,7 +11,9 @@ from pandas.api.types import is_list_like
 from torch import Tensor
 
 from pyro_causalnf.errors import listing, unknown, warn
-from pyro_causalnf.tables.columns import Cells, Column, Kind, NumericColumn, dequantized, infer_column
+from pyro_causalnf.graph import CausalGraph
+from pyro_causalnf.mechanisms import Domain
+from pyro_causalnf.tables.columns import Cells, Column, Kind, dequantized, infer_column, with_edges
 from pyro_causalnf.tables.devices import moved
 from pyro_causalnf.tables.frames import assemble, named_arrays
 
@@ -39,14 +41,35 @@ class Schema:
         dequantize: bool,
         backend: str,
         counts: np.ndarray | None = None,
+        graph: CausalGraph | None = None,
     ) -> "Schema":
-        """Describe each node's cells. `intervened` marks those that were set, and row `i` stands for `counts[i]`."""
+        """Describe each node's column.
+
+        Args:
+            cells: The column of each node.
+            kinds: The kinds that the user gave.
+            intervened: For some nodes, the rows in which an experiment set them.
+            dequantize: Whether to spread discrete columns by uniform noise.
+            backend: The library of the table.
+            counts: How many rows each row stands for.
+            graph: Without it, a column's own edges cannot be told from those of its noise, so none becomes a bound.
+        """
         named = {str(label): kind for label, kind in kinds.items()}
         if strays := [label for label in kinds if str(label) not in cells]:
             raise KeyError(f"In kinds: {unknown('node', strays[0], cells)}")
-        columns = {
-            node: _infer(column, named.get(node), intervened.get(node), counts) for node, column in cells.items()
-        }
+        columns, repeats = {}, np.ones(len(next(iter(cells.values())))) if counts is None else counts
+        for node, own in cells.items():
+            column = columns[node] = infer_column(own, named.get(node), repeats)
+            if node in intervened and not column.choices:
+                # The values that an experiment chose would pass for atoms and bounds of the node's own mechanism.
+                natural = infer_column(own, named.get(node), repeats * ~intervened[node])
+                columns[node] = column if natural.choices else replace(natural, span=column.span)
+        for node, column in columns.items():
+            if graph is not None and not column.choices and not isinstance(named.get(node), Domain):
+                natural_rows = repeats * ~intervened.get(node, np.False_)
+                parents = (columns[parent].encode(cells[parent]) for parent in sorted(map(str, graph.parents(node))))
+                domain = with_edges(column.domain, column.encode(cells[node]), parents, natural_rows)
+                columns[node] = replace(column, domain=domain)
         return cls({node: dequantized(column) for node, column in columns.items()} if dequantize else columns, backend)
 
     def node(self, label: Hashable) -> str:
@@ -93,12 +116,3 @@ class Schema:
     def labels(self, nodes: Iterable[str]) -> pd.Index:
         """Return the labels of the nodes' columns."""
         return pd.Index([self.columns[node].label for node in nodes])
-
-
-def _infer(cells: pd.Series, kind: Kind | None, intervened: np.ndarray | None, counts: np.ndarray | None) -> Column:
-    column = infer_column(cells, kind, counts)
-    if intervened is None or not isinstance(column, NumericColumn) or column.domain.levels:
-        return column
-    # The values that an experiment chose would pass for atoms and bounds of the node's own mechanism.
-    natural = infer_column(cells[~intervened], kind, None if counts is None else counts[~intervened])
-    return replace(column if natural.domain.levels else natural, span=column.span)

@@ -29,6 +29,9 @@ def column(values, kind=None, dtype=None, name="x"):
         (lambda r: r.normal(size=N).round(1), "continuous", (-INF, INF), ()),
         (lambda r: np.repeat(r.normal(size=20), 50), "continuous", (-INF, INF), ()),
         (lambda r: r.lognormal(size=N), "continuous", (0, INF), ()),
+        (lambda r: -r.lognormal(size=N), "continuous", (-INF, 0), ()),
+        (lambda r: r.normal(-4, size=N), "continuous", (-INF, INF), ()),
+        (lambda r: r.integers(1, 8, (3, N)).mean(0), "continuous", (1, 7), (1, 7)),
         (lambda r: r.beta(2, 5, N), "continuous", (0, 1), ()),
         (lambda r: r.normal(6, size=N), "continuous", (-INF, INF), ()),
         (lambda r: r.gamma(10, size=N), "continuous", (0, INF), ()),
@@ -107,7 +110,10 @@ def test_a_bad_column_is_named_with_its_cause(values, kind, cause):
         (["yes", "no", "Yes "], "'Yes ' and 'yes'"),
         (["café", "cafe\u0301"], "different levels"),
         (["a", "b", "n/a"], "n/a"),
+        (["south", "north", "south\x00"], "different levels"),
+        (["south", "north", "<b>south</b>"], "different levels"),
         ([3, 1, 4, 1, 5, 14], "total"),
+        ([3, 1, 14, 4, None, 1, 5], "total"),
     ],
 )
 def test_untidy_cells_warn(values, doubt):

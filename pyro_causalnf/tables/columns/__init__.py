@@ -2,6 +2,7 @@
 
 from pyro_causalnf.tables.columns.base import Cells, Column
 from pyro_causalnf.tables.columns.dequantized import DequantizedColumn, dequantized
+from pyro_causalnf.tables.columns.edges import with_edges
 from pyro_causalnf.tables.columns.inference import MAX_LEVELS, NUMBERS, Kind, impossible, infer_column
 from pyro_causalnf.tables.columns.labelled import LabelledColumn
 from pyro_causalnf.tables.columns.numeric import NumericColumn, is_whole, to_numbers
@@ -20,4 +21,5 @@ __all__ = [
     "infer_column",
     "is_whole",
     "to_numbers",
+    "with_edges",
 ]

@@ -11,8 +11,9 @@ from pyro_causalnf.tables.columns.numeric import is_whole
 __all__ = ["numeric_kind", "wide_domain"]
 
 _MAX_SCALE_LEVELS = 12  # months, and ratings from 0 to 10
-_MAX_ATOMS = 3
-_NEAR = 3  # in standard deviations
+_MAX_ATOMS = 3  # a floor, a ceiling and a zero
+_RATING_TOPS = (5, 7, 10)
+_NEAR = 3  # standard deviations, within which an unbounded fit would put visible mass
 
 
 def numeric_kind(distinct: np.ndarray, counts: np.ndarray) -> Literal["ordinal", "integer", "continuous"]:
@@ -33,7 +34,7 @@ def _trails_off(distinct: np.ndarray, counts: np.ndarray) -> bool:
 def wide_domain(kind: Literal["integer", "continuous"], distinct: np.ndarray, counts: np.ndarray) -> Domain:
     """Find the bounds and atoms of a column that has many possible values."""
     atoms = _atoms(distinct, counts)
-    lower, upper = _natural_bounds(kind, distinct, counts)
+    lower, upper = _usual_bounds(kind, distinct, counts)
     # A heap at an end is a floor or a ceiling, such as a detection limit or a top code.
     lower = distinct[0] if distinct[0] in atoms else lower
     upper = distinct[-1] if distinct[-1] in atoms else upper
@@ -42,22 +43,28 @@ def wide_domain(kind: Literal["integer", "continuous"], distinct: np.ndarray, co
     return Domain(kind, float(lower), float(upper), atoms=tuple(sorted(map(float, atoms))))
 
 
-def _natural_bounds(kind: str, distinct: np.ndarray, counts: np.ndarray) -> tuple[float, float]:
-    """Bound at 0, 1 or 100, but only where the data come so near that an unbounded fit would cross."""
+def _usual_bounds(kind: str, distinct: np.ndarray, counts: np.ndarray) -> tuple[float, float]:
+    """Bound at 0 or at the ends of a usual scale, but only where the data come so near that a fit would cross."""
     least, greatest = distinct[0], distinct[-1]
-    if least < 0:
-        return -math.inf, math.inf
     centred = distinct - np.average(distinct, weights=counts)
     spread = math.sqrt(np.average(centred**2, weights=counts))
+    # In units of its standard error in a normal sample.
+    skewness = np.average((centred / spread) ** 3, weights=counts) / math.sqrt(6 / counts.sum())
+    if least < 0:
+        # Fewer quantities are negative by nature than positive, so this takes more evidence than its mirror below.
+        return -math.inf, (0 if 0 <= -greatest <= _NEAR * spread and skewness < -4 else math.inf)
     if kind == "continuous" and 0 <= 1 - greatest <= _NEAR * spread:
         return 0, 1
+    # A mean of a few ratings moves in steps too long for rounding, and some row gives an end of the scale throughout.
+    top = next((top for top in _RATING_TOPS if top >= greatest), None)
+    has_steps = kind == "continuous" and np.median(counts) >= 2 and np.median(np.diff(distinct)) > 0.11
+    if has_steps and top and least >= 1 and (least == 1 or greatest == top):
+        return (1 if least - 1 <= spread else 0), (top if top - greatest <= spread else math.inf)
     # Much that is no percentage happens to stay under 100, so this bound needs more evidence.
-    crowds_100 = greatest <= 100 and counts[distinct >= 100 - spread / 2].sum() >= max(5, 0.005 * counts.sum())
-    if crowds_100:
+    if greatest <= 100 and counts[distinct >= 100 - spread / 2].sum() >= max(5, 0.005 * counts.sum()):
         return 0, 100
     # A symmetric measurement may be positive by luck, so it must come nearer than one that leans away from 0.
-    leans = np.average((centred / spread) ** 3, weights=counts) > 2 * math.sqrt(6 / counts.sum())
-    return (0 if least <= (_NEAR if leans or kind == "integer" else 1) * spread else -math.inf), math.inf
+    return (0 if least <= (_NEAR if skewness > 2 or kind == "integer" else 1) * spread else -math.inf), math.inf
 
 
 def _atoms(distinct: np.ndarray, counts: np.ndarray) -> set[float]:

@@ -38,7 +38,7 @@ def infer_column(cells: pd.Series, kind: Kind | None = None, repeats: np.ndarray
     label = cells.name
     if repeats is None:
         repeats = np.ones(len(cells))
-    else:
+    elif not repeats.all():
         cells, repeats = cells[repeats > 0], repeats[repeats > 0]
     if isinstance(kind, str) and kind not in _KINDS:
         raise ValueError(f"Column {label!r}: {unknown('kind', kind, _KINDS)}")

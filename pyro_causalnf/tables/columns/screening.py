@@ -19,8 +19,10 @@ _DATE = re.compile(
 _DECIMAL_COMMA = re.compile(r"[^,]*,(\d{1,2}|\d{4,})\D*")
 _IDENTIFIER_NAME = re.compile(r"(.*[_ .])?(id|ID|Id)|.*[a-z](Id|ID)|index|Unnamed: \d+")
 _MISSING_MARKS = {"", "-", "--", "\u2013", "\u2014", ".", "?", "#n/a", "<na>", "n.a.", "n/a", "na", "nan", "null"}
-_MAX_TEXT_CODES = 12
-_MIN_IDENTIFIERS = 20
+# Colour codes, HTML, Markdown's bold, and characters that do not show.
+_MARKUP = re.compile(r"\x1b\[[\d;]*m|</?[a-z]+>|&nbsp;|\*\*|[\x00-\x1f\u200b\ufeff]")
+_MAX_TEXT_CODES = 12  # up to here, digits stored as text are a survey's codes
+_MIN_IDENTIFIERS = 20  # fewer distinct values may be categories, however few the rows
 
 
 def _override(label: Hashable, kind: str) -> str:
@@ -58,7 +60,7 @@ def screen_text(label: Hashable, distinct: Sequence[Hashable], counts: np.ndarra
 
 
 def _folded(text: str) -> str:
-    text = unicodedata.normalize("NFKC", text)
+    text = unicodedata.normalize("NFKC", _MARKUP.sub("", text))
     return text.casefold().rstrip(".") if len(text) > 2 else text  # short codes, such as Aa and aa, differ by case
 
 
@@ -74,7 +76,7 @@ def _why_text(texts: list[str], numbers: list[str]) -> str:
     if others := sorted(set(texts) - set(numbers)):
         return (
             f"The likely cause is {listing(others, limit=5)} among them: remove the rows that are not data, "
-            "and name the marks for missing cells in na_values= when reading the file."
+            "and name the marks for missing cells in na_values= (null_values= in Polars) when reading the file."
         )
     if dressed := [text for text in numbers if not re.fullmatch(r"[-+]?\d*\.?\d*([eE][-+]?\d+)?", text)]:
         return (
@@ -97,11 +99,9 @@ def screen_identifier(label: Hashable, distinct: np.ndarray, counts: np.ndarray)
 
 
 def screen_total(label: Hashable, values: np.ndarray) -> None:
-    """Warn if the last value is a spreadsheet's total of those above it."""
-    above, last = values[:-1], values[-1]
-    if (
-        len(above) >= 5
-        and abs(last) > 2 * np.nanmax(np.abs(above), initial=0) > 0
-        and np.isclose(last, np.nansum(above), atol=0)
-    ):
-        warn(f"The last value of column {label!r} is the sum of the others. If that row is a total, drop it.")
+    """Warn if one value is a spreadsheet's total of the others."""
+    values = values[~np.isnan(values)]
+    largest = np.abs(values).argmax()
+    total, others = values[largest], np.delete(values, largest)
+    if len(others) >= 5 and abs(total) > 2 * np.abs(others).max() > 0 and np.isclose(total, others.sum(), atol=0):
+        warn(f"The value {total:g} of column {label!r} is the sum of the others. If its row is a total, drop it.")
