@@ -2,44 +2,51 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import reduce
 
 import torch
 from torch import Tensor
 
-from pyro_causalnf.inference.pattern import Pattern
-from pyro_causalnf.inference.posterior import Chains
+from pyro_causalnf.errors import warn
+from pyro_causalnf.inference import Pattern, infer
 from pyro_causalnf.learning.learner import by_learner
 from pyro_causalnf.observations import Batches, Observations, Rows
 from pyro_causalnf.scm import StructuralModel
 
-__all__ = ["expectation_maximisation", "starting_rows"]
+__all__ = ["completed", "expectation_maximisation", "starting_rows"]
 
-_CHAINS = 4000
-_MAX_CHAINS_PER_ROW = 10
+# Each round draws this many rows where there are fewer, which keeps its Monte Carlo error below the sampling error.
+_DRAWN_ROWS = 4000
+_MAX_DRAWS_PER_ROW = 10
+# Only the last round's Monte Carlo error stays in the result, so only it is worth this many times the draws.
+_LAST_ROUND = 4
 _MAX_ROUNDS = 40
-_POOLED_DRAWS = 4
+# A first fit needs this share of the node's rows to be complete, or this many complete rows per column that it reads.
+_COMPLETE_SHARE, _COMPLETE_ROWS = 0.25, 30
+# Leaving out a greater share of the rows, those whose posterior cannot be had, could bias the fit visibly.
+_MOST_FAILURES = 0.01
 
 
 def starting_rows(data: Observations, node: str, parents: Sequence[str], seed: int) -> Rows:
     """Gather the rows for a node's first fit, which are all it needs if its family has no latent cell.
 
-    These are the family's complete rows. Where they are too few, the parents' gaps are filled from other rows.
+    These are the family's complete rows. Where they are too few, missing parents are filled from other rows.
     """
-    family = Observations({name: data.values[name] for name in (*parents, node)}, data.weight, data.excluded)
-    gaps = family.missing()
-    if not gaps:
+    family = replace(data, values={name: data.values[name] for name in (*parents, node)})
+    missing_cells = family.missing()
+    if not missing_cells:
         return family.rows(node, parents)
     known = ~family.values[node].isnan() & ~data.excluded.get(node, torch.tensor(False))
-    whole = known & ~reduce(Tensor.logical_or, gaps.values())
-    if whole.sum() >= 0.25 * known.sum():
+    whole = known & ~reduce(Tensor.logical_or, missing_cells.values())
+    if whole.sum() >= min(_COMPLETE_SHARE * int(known.sum()), _COMPLETE_ROWS * len(family.values)):
         return family[whole].rows(node, parents)
     generator, values = torch.Generator().manual_seed(seed), dict(family.values)
-    for name, missing in gaps.items():
+    for name, missing in missing_cells.items():
         donors = values[name][~missing]
         picks = torch.randint(len(donors), missing.shape, generator=generator)
         values[name] = torch.where(missing, donors[picks], values[name])
-    return Observations(values, data.weight)[known].rows(node, parents)
+    return replace(data, values=values, excluded={})[known].rows(node, parents)
 
 
 def expectation_maximisation(
@@ -54,21 +61,37 @@ def expectation_maximisation(
         track: Wraps the rounds, for a progress bar.
     """
     pattern = Pattern(model.graph, data)
+    mechanisms = {node: model.mechanism(node) for node in nodes if model.mechanism(node).learner is not None}
+    if not mechanisms:
+        return
     is_latent = pattern.latent_rows()
-    settled = Observations(data.values, data.weight, pattern.excluded)[~is_latent]
-    copies = min(max(_CHAINS // int(is_latent.sum()), 1), _MAX_CHAINS_PER_ROW)
-    chains = Chains(model, data[is_latent.nonzero()[:, 0].repeat(copies)])
-    rounds = _rounds(model, pattern, nodes)
+    settled, rows = replace(data, excluded=pattern.excluded)[~is_latent], is_latent.nonzero()[:, 0]
+    rounds = _rounds(model, pattern, list(mechanisms))
     for round_ in track(range(rounds)):
-        draws = []
-        # Only the last round's Monte Carlo error stays in the result, so only it is worth several draws.
-        for _ in range(_POOLED_DRAWS if round_ == rounds - 1 else 1):
-            chains.advance()
-            draws.append(chains.draw())
-        parts = [settled, *(_diluted(draw, copies * len(draws)) for draw in draws)]
-        for learner, own in by_learner({node: model.mechanism(node).learner for node in nodes}):
-            mechanisms = {node: model.mechanism(node) for node in own}
-            learner.refit(mechanisms, {node: _batches(parts, node, mechanisms[node].parents) for node in own})
+        copies = min(max(_DRAWN_ROWS // len(rows), 1), _MAX_DRAWS_PER_ROW) * (
+            _LAST_ROUND if round_ == rounds - 1 else 1
+        )
+        posterior = infer(model, data[rows.repeat(copies)])
+        parts = [settled, _diluted(posterior.draw[~posterior.failed], copies)]
+        # Later rounds do not pay for a hopeless row again. `completed` reports it.
+        if not len(rows := rows[~posterior.failed.view(copies, -1).all(0)]):
+            raise ValueError(posterior.reason)
+        for learner, own in by_learner({node: mechanism.learner for node, mechanism in mechanisms.items()}):
+            batches = {node: _batches(parts, node, mechanisms[node].parents) for node in own}
+            learner.refit({node: mechanisms[node] for node in own}, batches)
+
+
+def completed(model: StructuralModel, data: Observations) -> Observations:
+    """Draw the missing cells of rows that are to be fitted, leaving out the odd row whose posterior cannot be had."""
+    if not data.missing():
+        return data
+    posterior = infer(model, data)
+    if not posterior.reason:
+        return posterior.draw
+    if posterior.failed.sum() > max(_MOST_FAILURES * len(data), 1):
+        raise ValueError(posterior.reason)
+    warn(f"{posterior.reason} The fit leaves those rows out.")
+    return posterior.draw[~posterior.failed]
 
 
 def _batches(parts: Sequence[Observations], node: str, parents: Sequence[str]) -> Batches:
@@ -77,7 +100,7 @@ def _batches(parts: Sequence[Observations], node: str, parents: Sequence[str]) -
 
 def _diluted(data: Observations, copies: int) -> Observations:
     weight = torch.ones(len(data), dtype=torch.float64) if data.weight is None else data.weight
-    return Observations(data.values, weight / copies, data.excluded)
+    return replace(data, weight=weight / copies)
 
 
 def _rounds(model: StructuralModel, pattern: Pattern, nodes: Sequence[str]) -> int:

@@ -12,10 +12,10 @@ import torch
 from tqdm import tqdm
 
 from pyro_causalnf.graph import CausalGraph
-from pyro_causalnf.inference import Pattern, complete
+from pyro_causalnf.inference import Pattern
 from pyro_causalnf.learning.checkpoint import Checkpoint
 from pyro_causalnf.learning.cluster import Cluster
-from pyro_causalnf.learning.em import expectation_maximisation, starting_rows
+from pyro_causalnf.learning.em import completed, expectation_maximisation, starting_rows
 from pyro_causalnf.learning.learner import Learner, NodeTask, by_learner, sharing_weights
 from pyro_causalnf.learning.search import Search
 from pyro_causalnf.learning.spool import Spool
@@ -79,8 +79,8 @@ class Trainer:
             # Complete rows may be unlike the rest, so the forms are chosen again once the gaps can be filled.
             mechanisms |= self._settle("Filling gaps", tied, mechanisms, data)
             with seeded(self.seed):
-                completed = complete(StructuralModel(self.graph, mechanisms), data)
-            mechanisms |= self._choose("Fitting again", tied, completed)
+                filled = completed(StructuralModel(self.graph, mechanisms), data)
+            mechanisms |= self._choose("Fitting again", tied, filled)
             mechanisms |= self._settle("Filling gaps again", tied, mechanisms, data)
         return mechanisms
 
@@ -98,7 +98,7 @@ class Trainer:
             with seeded(self.seed + cluster.rank):
                 for batch in self._track("Reading batches", batches):
                     self.checkpoint.depend_on(batch)
-                    spool.append(complete(model, batch))
+                    spool.append(completed(model, batch))
             self.checkpoint.depend_on(cluster.gather(self.checkpoint.digest()))
             refitted = dict(mechanisms)
             for nodes in self._track("Fitting all rows", _trained_groups(mechanisms)):

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-__all__ = ["SKETCH_SIZE", "canonical_order", "count_sketch"]
+__all__ = ["SKETCH_SIZE", "canonical_order", "count_sketch", "hashed"]
 
 # A sketch's squared length estimates a number of rows to within sqrt(2 / size), which is 9%.
 SKETCH_SIZE = 256
@@ -33,12 +33,17 @@ def count_sketch(columns: Sequence[Tensor], counts: Tensor | None = None) -> Ten
     The sketches of batches add up, and the squared distance of two sketches estimates how many rows their tables do not
     share. Values are rounded to single precision, which a trip through a text file keeps.
     """
-    hashed = torch.ones_like(columns[0], dtype=torch.int64)
+    # Adding zero turns -0.0 into 0.0.
+    bits = [(column + 0.0).float().nan_to_num(torch.inf).view(torch.int32) for column in columns]
+    keys = hashed(bits) * _MULTIPLIER >> 40
+    signs = (keys // SKETCH_SIZE % 2 * 2 - 1).double()
+    return (keys % SKETCH_SIZE).bincount(signs if counts is None else signs * counts, SKETCH_SIZE).cpu()
+
+
+def hashed(columns: Sequence[Tensor]) -> Tensor:
+    """Mix each row of some columns of integers into 64 bits."""
+    keys = torch.ones_like(columns[0], dtype=torch.int64)
     for column in columns:
-        # Adding zero turns -0.0 into 0.0.
-        bits = (column + 0.0).float().nan_to_num(torch.inf).view(torch.int32)
-        hashed = (hashed + bits) * _MULTIPLIER
-        hashed ^= hashed >> 32
-    hashed = hashed * _MULTIPLIER >> 40
-    signs = (hashed // SKETCH_SIZE % 2 * 2 - 1).double()
-    return (hashed % SKETCH_SIZE).bincount(signs if counts is None else signs * counts, SKETCH_SIZE).cpu()
+        keys = (keys + column) * _MULTIPLIER
+        keys ^= keys >> 32
+    return keys
