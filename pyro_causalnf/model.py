@@ -9,7 +9,7 @@ import torch
 from pyro.optim import PyroOptim
 
 from pyro_causalnf.diagnostics import checks, export
-from pyro_causalnf.estimators import backdoor, effects, fairness
+from pyro_causalnf.estimators import effects, fairness
 from pyro_causalnf.graph import GraphLike, as_graph
 from pyro_causalnf.interventions import named
 from pyro_causalnf.learning.checkpoint import Checkpoint
@@ -37,7 +37,7 @@ class FlowSCM(TableModel):
     counterfactual = queries.counterfactual
     impute = queries.impute
     log_prob = queries.log_prob
-    marginal_log_prob = backdoor.marginal_log_prob
+    marginal_log_prob = queries.marginal_log_prob
     abduct = queries.abduct
     save = storage.save
     effect = effects.effect

@@ -38,9 +38,9 @@ class Particles(NamedTuple):
     origins: Tensor | None = None
 
     @classmethod
-    def of(cls, state: State, log_weights: Tensor, origins: Tensor | None = None) -> "Particles":
+    def of(cls, state: State, log_weights: Tensor) -> "Particles":
         log_weights = log_weights.masked_fill(state.contradicts[:, 0] | log_weights.isnan(), -math.inf)
-        return cls(state.values, log_weights, origins)
+        return cls(state.values, log_weights)
 
 
 def pick(weights: Tensor, ranks: Tensor) -> Tensor:

@@ -198,8 +198,8 @@ class _Pools:
     def _try(self, sample: Sampler, is_open: Tensor, counts: Tensor, is_last: bool = False) -> None:
         for count in counts[is_open].unique().tolist():
             pools = (is_open & (counts == count)).nonzero()[:, 0]
-            dims, order = self._blocks.dims[pools].sort(descending=True)
-            pools, dims, start = pools[order], dims.tolist(), 0
+            widths, order = self._blocks.dims[pools].sort(descending=True)
+            pools, dims, start = pools[order], widths.tolist(), 0
             while start < len(pools):
                 part = pools[start : start + max(_CELLS // (count * dims[start]), 1)]
                 blocks, most = self._blocks[part], 2 ** max((_MOST_CELLS // dims[start]).bit_length() - 1, 8)

@@ -7,22 +7,32 @@ import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
-from torch.distributions import Distribution
 
-from pyro_causalnf.inference import complete, marginal_log_prob
+from pyro_causalnf import inference
+from pyro_causalnf.errors import unknown
+from pyro_causalnf.inference import complete
 from pyro_causalnf.interventions import Intervention, is_function
 from pyro_causalnf.observations import Observations
 from pyro_causalnf.seeding import seeded
 from pyro_causalnf.tables.columns import Cells, LabelledColumn
 from pyro_causalnf.tables.devices import moved
-from pyro_causalnf.tables.frames import Table, assemble, backend_of, from_pandas, series_from_pandas, to_pandas
+from pyro_causalnf.tables.evidence import conditional_rows, intervened, read_given, warn_if_far
+from pyro_causalnf.tables.frames import (
+    Table,
+    assemble,
+    backend_of,
+    from_pandas,
+    named_arrays,
+    series_from_pandas,
+    to_pandas,
+)
 from pyro_causalnf.tables.interventions import Do, at_rows, keeping_noise, read_do
 from pyro_causalnf.tables.model import TableModel
 from pyro_causalnf.tables.results import Results
 from pyro_causalnf.tables.rowwise import whole_number
 from pyro_causalnf.tables.support import warn_if_impossible
 
-__all__ = ["abduct", "counterfactual", "impute", "log_prob", "sample"]
+__all__ = ["abduct", "counterfactual", "impute", "log_prob", "marginal_log_prob", "sample"]
 
 
 def sample(
@@ -30,28 +40,50 @@ def sample(
     n: int,
     do: Do | None = None,
     *,
+    given: Mapping[Any, Any] | None = None,
     outcomes: Iterable[Hashable] | None = None,
     seed: int | None = None,
 ) -> Table:
-    """Draw new rows, as observed or under an intervention.
+    """Draw new rows, as observed or under an intervention, and optionally given evidence.
 
     Args:
         n: How many rows.
         do: For each node to set: a value; one value per row; a function from a Series of the values that the node
             would have taken to new ones; a torch distribution; or a dict from values to their probabilities.
+        given: For each node that is observed in the intervened world: a value, or one value per row. Unlike `do`, it
+            also tells about the node's causes.
         outcomes: Return only these columns. Where a graph has hidden causes, it may identify some and not others.
-        seed: Makes the draw repeatable. Calls with the same `n` and `seed` share their noise.
+        seed: Makes the draw repeatable. Calls with the same `n` and `seed`, and no `given`, share their noise.
 
     Returns:
         A table with the fitted table's names, dtypes and library.
+
+    Raises:
+        ValueError: The evidence is impossible, or its posterior did not converge.
+
+    >>> import numpy as np, pyro_causalnf as cnf
+    >>> x, noise = np.random.default_rng(0).normal(size=(2, 2000))
+    >>> scm = cnf.fit(pd.DataFrame({"x": x, "y": 2 * x + noise}), [("x", "y")], progress=False)
+    >>> round(float(scm.sample(2000, do={"x": 1.0}, seed=0).y.mean()))
+    2
+    >>> round(float(scm.sample(2000, given={"y": 2.5}, seed=0).x.mean()))
+    1
     """
     n, wanted = whole_number(n, "n", least=0), model.schema.outcomes(outcomes)
     results = Results(model, n)
     with torch.no_grad(), seeded(seed, model.device):
         settings = read_do(model.schema, do, pd.RangeIndex(n), model.device, by_label=False)
-        model.graph.check_intervention(settings, wanted)
+        if evidence := read_given(model, given, n, settings):
+            _require_shared("given=", do)
+        model.graph.check_intervention(settings, [*wanted, *evidence])
         for rows in model.chunks(n):
-            world = model.simulate(rows.stop - rows.start, keeping_noise(model.schema, at_rows(settings, rows)))
+            if evidence:
+                world = conditional_rows(
+                    model, {node: evidence[node][rows] for node in evidence}, at_rows(settings, rows)
+                )
+                warn_if_far(model, world, () if rows.start else evidence)
+            else:
+                world = model.simulate(rows.stop - rows.start, keeping_noise(model.schema, at_rows(settings, rows)))
             results.write(rows, world, wanted)
             results.witness(world, settings, {})
     results.warn()
@@ -70,6 +102,7 @@ def counterfactual(
 ) -> Table:
     """Say what each row would have been under an intervention.
 
+    It abducts each node's noise, intervenes, and predicts (Pearl, 2009, chapter 7).
     The answer is a random draw where a discrete node responds, and where cells are missing or columns absent:
     those are drawn from their posterior given the rest of the row.
 
@@ -82,6 +115,12 @@ def counterfactual(
 
     Returns:
         A table with the index, names, dtypes and library of `data`. A dtype is widened if it cannot hold the answer.
+
+    >>> import numpy as np, pyro_causalnf as cnf
+    >>> x, noise = np.random.default_rng(0).normal(size=(2, 2000))
+    >>> scm = cnf.fit(pd.DataFrame({"x": x, "y": 2 * x + noise}), [("x", "y")], progress=False)
+    >>> round(float(scm.counterfactual({"x": 0.0, "y": 0.5}, {"x": 1.0}).y.iloc[0]), 1)
+    2.5
     """
     frame, wanted = to_pandas(data), model.schema.outcomes(outcomes)
     with torch.no_grad(), seeded(seed, model.device):
@@ -92,10 +131,10 @@ def counterfactual(
         cells, results = model.schema.find(frame), Results(model, len(frame))
         changing = {*settings, *model.affected(settings)}
         for rows, observed in _encoded_chunks(model, cells):
-            gaps = observed.missing()
-            factual = complete(model, observed).values if gaps else observed.values
+            missing = observed.missing()
+            factual = complete(model, observed).values if missing else observed.values
             world = model.propagate(factual, keeping_noise(model.schema, at_rows(settings, rows)))
-            results.write(rows, world, (node for node in wanted if node in changing or node in gaps), cells)
+            results.write(rows, world, (node for node in wanted if node in changing or node in missing), cells)
             results.witness(world, settings, factual)
     results.warn()
     return from_pandas(results.merged(frame, cells, wanted, keep_others=outcomes is None), backend_of(data), data)
@@ -108,6 +147,18 @@ def impute(model: TableModel, data: Table, *, num_samples: int | None = None, se
         data: The rows. Their observed cells are returned unchanged.
         num_samples: Give this many draws per row, numbered by a last index level `draw`.
         seed: Makes the draws repeatable.
+
+    Returns:
+        A table like `data`, with a column for every node and no missing cell in those.
+
+    Raises:
+        ValueError: A row's observed cells are impossible, or its posterior did not converge.
+
+    >>> import numpy as np, pyro_causalnf as cnf
+    >>> x, noise = np.random.default_rng(0).normal(size=(2, 2000))
+    >>> scm = cnf.fit(pd.DataFrame({"x": x, "y": 2 * x + noise}), [("x", "y")], progress=False)
+    >>> round(float(scm.impute({"y": 2.5}, num_samples=1000, seed=0).x.mean()))
+    1
     """
     return counterfactual(model, data, {}, num_samples=num_samples, seed=seed)
 
@@ -120,17 +171,75 @@ def log_prob(model: TableModel, data: Table, do: Do | None = None, *, seed: int 
         do: Score the rows under this intervention. A node set to a value takes it, whatever its column holds, and
             adds no term. A node set to a distribution is scored by that.
         seed: For the numerical integration over missing cells.
+
+    Returns:
+        A Series with the index and library of `data`.
+
+    Raises:
+        ValueError: The integral over a row's missing cells did not converge.
+
+    >>> import numpy as np, pyro_causalnf as cnf
+    >>> x, noise = np.random.default_rng(0).normal(size=(2, 2000))
+    >>> scm = cnf.fit(pd.DataFrame({"x": x, "y": 2 * x + noise}), [("x", "y")], progress=False)
+    >>> round(float(scm.log_prob({"y": 0.0}).iloc[0]), 1)  # y is normal with variance 5
+    -1.7
     """
     frame = to_pandas(data)
-    total = np.empty(len(frame))
     with torch.no_grad(), seeded(seed, model.device):
         settings = read_do(model.schema, do, frame.index, model.device)
         model.graph.check_intervention(settings)
-        if varying := [label for label, given in (do or {}).items() if getattr(given, "batch_shape", ())]:
-            raise ValueError(f"log_prob needs one distribution for all rows, but do[{varying[0]!r}] has one per row.")
-        for rows, observed in _encoded_chunks(model, model.schema.find(frame)):
-            total[rows] = _score(model, observed, at_rows(settings, rows)).cpu().numpy()
-    return series_from_pandas(pd.Series(total, frame.index, name="log_prob", copy=False), backend_of(data))
+        _require_shared("log_prob", do)
+        return _scores(model, data, frame.index, model.schema.find(frame), settings)
+
+
+def marginal_log_prob(
+    model: TableModel,
+    data: Table,
+    outcomes: Hashable | Iterable[Hashable],
+    do: Do,
+    *,
+    num_samples: int = 500,
+    seed: int | None = 0,
+) -> Any:
+    """Return log p(outcomes | do) for each row, with all other nodes integrated out.
+
+    Unlike `log_prob`, it needs the graph to identify only these outcomes.
+
+    Args:
+        data: Rows with the outcomes. Other columns are ignored.
+        outcomes: The column or columns to score jointly.
+        do: A value, or one per row, for each node to set.
+        num_samples: The number of importance samples to start from. A row gets more until its estimate is accurate.
+        seed: Makes the samples repeatable.
+
+    Returns:
+        A Series with the index and library of `data`.
+
+    >>> import numpy as np, pyro_causalnf as cnf
+    >>> x, noise = np.random.default_rng(0).normal(size=(2, 2000))
+    >>> scm = cnf.fit(pd.DataFrame({"x": x, "y": 2 * x + noise}), [("x", "y")], progress=False)
+    >>> round(float(scm.marginal_log_prob({"y": 2.0}, "y", do={"x": 1.0}).iloc[0]), 1)
+    -0.9
+    """
+    frame, num_samples = to_pandas(data), whole_number(num_samples, "num_samples", least=1)
+    scored = model.schema.outcomes([] if outcomes is None else outcomes)  # type: ignore[arg-type]
+    cells = named_arrays(frame, scored)
+    if absent := [node for node in scored if node not in cells]:
+        raise KeyError(unknown("column", absent[0], frame.columns))
+    with torch.no_grad(), seeded(seed, model.device):
+        settings = read_do(model.schema, do, frame.index, model.device)
+        for node, given in settings.items():
+            if node in scored:
+                raise ValueError(f"{node!r} is both an outcome and set by do. Leave one out.")
+            if not isinstance(given, Tensor):
+                raise TypeError(
+                    f"Set {node!r} to a value, or one per row. This query takes no function or distribution."
+                )
+        model.graph.check_intervention(settings, scored)
+        if settings and len(frame):
+            nearby = {*settings, *(parent for node in settings for parent in model.mechanism(node).parents)}
+            model.warn_if_unsupported(model.simulate(len(frame), settings, outputs=nearby), settings)
+        return _scores(model, data, frame.index, cells, settings, num_samples=num_samples)
 
 
 def abduct(model: TableModel, data: Table, *, seed: int | None = None) -> Table:
@@ -138,6 +247,15 @@ def abduct(model: TableModel, data: Table, *, seed: int | None = None) -> Table:
 
     The noise of a discrete or missing cell is a draw from its posterior. An unordered category has one Gumbel noise
     per level, in columns named `node[level]`.
+
+    Returns:
+        A table of floats with the index and library of `data`.
+
+    >>> import numpy as np, pyro_causalnf as cnf
+    >>> x, noise = np.random.default_rng(0).normal(size=(2, 2000))
+    >>> scm = cnf.fit(pd.DataFrame({"x": x, "y": 2 * x + noise}), [("x", "y")], progress=False)
+    >>> round(float(scm.abduct({"x": 1.0, "y": 3.0}).y.iloc[0]))
+    1
     """
     frame = to_pandas(data)
     nodes = model.schema.columns
@@ -160,18 +278,32 @@ def _encoded_chunks(model: TableModel, cells: Mapping[str, Cells]) -> Iterator[t
         yield rows, Observations(moved(values, device))
 
 
-def _score(model: TableModel, observed: Observations, settings: Mapping[str, Intervention]) -> Tensor:
+def _score(
+    model: TableModel, observed: Observations, settings: Mapping[str, Intervention], num_samples: int = 256
+) -> Tensor:
     if not observed.missing() or any(map(is_function, settings.values())):
         terms = model.log_probs(observed.values, settings).values()
         return sum(terms, torch.zeros(len(observed), dtype=torch.float64, device=model.device))
-    values, excluded = dict(observed.values), {}
-    for node, given in settings.items():
-        if isinstance(given, Distribution):
-            model = model.replace(node, lambda _, distribution=given: distribution)  # type: ignore[misc]
-        else:
-            values[node] = torch.as_tensor(given).expand(len(observed))
-            excluded[node] = torch.ones_like(values[node], dtype=torch.bool)
-    return marginal_log_prob(model, Observations(values, None, excluded))
+    return inference.marginal_log_prob(*intervened(model, observed, settings), num_samples)
+
+
+def _scores(
+    model: TableModel,
+    data: Table,
+    index: pd.Index,
+    cells: Mapping[str, Cells],
+    settings: Mapping[str, Intervention],
+    **options: int,
+) -> Any:
+    total = np.empty(len(index))
+    for rows, observed in _encoded_chunks(model, cells):
+        total[rows] = _score(model, observed, at_rows(settings, rows), **options).cpu().numpy()
+    return series_from_pandas(pd.Series(total, index, name="log_prob", copy=False), backend_of(data))
+
+
+def _require_shared(query: str, do: Do | None) -> None:
+    if varying := [label for label, given in (do or {}).items() if getattr(given, "batch_shape", ())]:
+        raise ValueError(f"{query} needs one distribution for all rows, but do[{varying[0]!r}] has one per row.")
 
 
 def _noise_labels(model: TableModel, node: str) -> list[Hashable]:

@@ -1,0 +1,141 @@
+"""Evidence in an intervened world: read `given=`, and restate `do=` as a model that the posterior can condition."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import networkx as nx
+import numpy as np
+import pandas as pd
+import torch
+from pandas.api.types import is_list_like
+from pyro.distributions import Delta
+from torch import Tensor
+from torch.distributions import Distribution
+
+from pyro_causalnf.errors import listing, warn
+from pyro_causalnf.inference import complete
+from pyro_causalnf.inference.proposals import log_likelihood
+from pyro_causalnf.interventions import Intervention, intervened_value, is_function, named
+from pyro_causalnf.mechanisms import Domain, Mechanism, Values
+from pyro_causalnf.mechanisms.scalar.distribution import MonotoneDistribution
+from pyro_causalnf.observations import Observations
+from pyro_causalnf.scm import StructuralModel
+from pyro_causalnf.tables.columns import impossible
+from pyro_causalnf.tables.interventions import at_rows, keeping_noise
+from pyro_causalnf.tables.model import TableModel
+from pyro_causalnf.tables.rowwise import per_row
+
+__all__ = ["conditional_rows", "intervened", "read_given", "warn_if_far"]
+
+Settings = Mapping[str, Intervention]
+
+# As for the overlap of an intervention: this much noise is almost never seen, and this share of rows may have it.
+_RARE_NOISE, _TOLERATED_SHARE = 4.0, 0.05
+
+
+def read_given(model: TableModel, given: Mapping[Any, Any] | None, count: int, settings: Settings) -> dict[str, Tensor]:
+    """Encode and check evidence, as one value per row for each node."""
+    evidence = {}
+    for label, value in named({} if given is None else given, "given").items():
+        column = model.schema.columns[node := model.schema.node(label)]
+        if node in settings:
+            raise ValueError(f"{label!r} is in both do and given. A node is either set or observed: leave one out.")
+        if callable(value) or isinstance(value, Mapping | Distribution):
+            raise TypeError(f"given[{label!r}] must be a value, or one per row, and no function or distribution.")
+        if is_list_like(value) and getattr(value, "ndim", 1):
+            cells = per_row(value, pd.RangeIndex(count), f"given[{label!r}]", by_label=False)
+        else:
+            cells = pd.Series([value.item() if hasattr(value, "item") else value]).repeat(count)
+        if np.isnan(values := column.encode(cells)).any():
+            raise ValueError(f"given[{label!r}] holds a missing value. For rows with different evidence, use impute.")
+        if not column.domain.levels and (strays := values[impossible(column.domain, values)]).size:
+            raise ValueError(
+                f"{label!r} cannot be {strays[0]:g} under the model ({column.kind}: {column.describe()}), so the "
+                f"evidence is impossible. If it can occur, fit with kinds={{{label!r}: cnf.Domain()}}."
+            )
+        evidence[node] = torch.from_numpy(values).to(model.device)
+    return evidence
+
+
+def conditional_rows(model: TableModel, evidence: Values, settings: Settings) -> dict[str, Tensor]:
+    """Draw a row of the intervened world for each row of evidence."""
+    blank = torch.full_like(next(iter(evidence.values())), math.nan)
+    data = Observations({node: evidence.get(node, blank) for node in model.nodes})
+    values = complete(*intervened(model, data, settings, partial(keeping_noise, model.schema))).values
+    world = {node: values[node] for node in model.nodes}
+    for node in settings:
+        world[node] = intervened_value(node, world[node], world[node], model.settable(node, world))
+    for node in evidence:
+        term, contradicts = log_likelihood(model.mechanism(node)(world), world[node])
+        if term.isneginf().any() or (contradicts is not None and contradicts.any()):
+            raise ValueError(f"The model gives no probability to the given value of {node!r}. Check given and do.")
+    return world
+
+
+def warn_if_far(model: TableModel, world: Values, nodes: Iterable[str]) -> None:
+    """Warn about evidence outside the data, or far from what its parents predict even in their posterior."""
+    for node in nodes:
+        mechanism, column, value = model.mechanism(node), model.schema.columns[node], world[node]
+        low, high = column.span
+        if not column.domain.levels and len(outside := value[(value < low) | (value > high)]):
+            warn(
+                f"{column.label!r} is given as {float(outside[0]):.6g}, outside the data ({low:.6g} to {high:.6g}). "
+                "The answer is an extrapolation."
+            )
+        elif mechanism.parents and isinstance(distribution := mechanism(world), MonotoneDistribution):
+            least, greatest = distribution.noise_interval(value)
+            if ((least > _RARE_NOISE) | (greatest < -_RARE_NOISE)).double().mean() > _TOLERATED_SHARE:
+                warn(
+                    f"The data almost never show the given value of {column.label!r} beside such values of "
+                    f"{listing(mechanism.parents, limit=10)}. The answer is an extrapolation."
+                )
+
+
+def intervened(
+    model: TableModel, data: Observations, settings: Settings, restate: Callable[[Settings], Settings] = dict
+) -> tuple[StructuralModel, Observations]:
+    """Return the model of the intervened world, and the rows in it. `restate` adapts the settings of some rows.
+
+    A node set to a value is observed and has no term. One set by a function gets two new parents: the value that it
+    would have had, and the number of the row.
+    """
+    if not settings:
+        return model, data
+    mechanisms = {node: model.mechanism(node) for node in model.nodes}
+    values, excluded = dict(data.values), dict(data.excluded)
+    # Longer than every node's name, so new.
+    row = "#" * (1 + max(map(len, model.nodes)))
+    every_row = torch.arange(len(data), dtype=torch.float64, device=data.device)
+
+    def by_function(node: str, parents: Values) -> Distribution:
+        rows, natural = torch.broadcast_tensors(parents[row], parents[row + node])
+        function: Any = restate(at_rows({node: settings[node]}, rows.flatten().long()))[node]
+        return Delta(function(natural.flatten()).reshape(natural.shape))
+
+    for node, given in restate(settings).items():
+        if isinstance(given, Distribution):
+            mechanisms[node] = _Set((), getattr(given, "domain", Domain()), given)
+        elif is_function(given):
+            mechanisms |= {row: _Set((), Domain()), row + node: mechanisms[node]}
+            mechanisms[node] = _Set((row, row + node), Domain(), partial(by_function, node))
+            values |= {row: every_row, row + node: torch.full_like(every_row, math.nan)}
+            excluded[row] = every_row >= 0
+        else:
+            mechanisms[node] = _Set((), mechanisms[node].domain)
+            values[node], excluded[node] = torch.as_tensor(given).expand(len(data)), every_row >= 0
+    graph = nx.DiGraph({node: mechanism.parents for node, mechanism in mechanisms.items()}).reverse()
+    return StructuralModel(graph, mechanisms, frozen=False), replace(data, values=values, excluded=excluded)
+
+
+class _Set(Mechanism):
+    """An intervened node: a distribution, a function of the parents that gives one, or None if it is never asked."""
+
+    def __init__(self, parents: tuple[str, ...], domain: Domain, given: Any = None) -> None:
+        super().__init__(parents, domain)
+        self.given = given
+
+    def forward(self, values: Values) -> Any:
+        return self.given(values) if self.parents else self.given
