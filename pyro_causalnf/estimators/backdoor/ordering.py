@@ -12,8 +12,8 @@ from pyro_causalnf.observations.sampling import spread_rows
 __all__ = ["column_order", "row_order"]
 
 _ROWS_TO_COMPARE = 2000
-# In standard deviations. Keeps a bin in which a discrete column is constant from counting as an infinite gain.
-_LEAST_SPREAD = 0.05
+# Keeps a bin in which a discrete column is constant from counting as an infinite gain.
+_LEAST_VARIANCE = 0.0025
 
 
 def row_order(*blocks: Tensor) -> Tensor:
@@ -27,12 +27,13 @@ def column_order(value: Tensor, context: Tensor) -> list[int]:
     Mechanisms fit best with causes first. Knowing a cause usually narrows its effect more than the reverse does, so
     columns are sorted by how much the others narrow them, less how much they narrow the others.
     """
-    rows, columns = spread_rows(len(value), _ROWS_TO_COMPARE), _by_size(value)
+    rows, columns = spread_rows(len(value), _ROWS_TO_COMPARE).to(value.device), _by_size(value)
     sample, bins = value[rows][:, columns], math.isqrt(len(rows))
-    sample, narrowing = sample / sample.std(0).clamp(min=1e-300), value.new_empty(len(columns), len(columns))
-    for index, column in enumerate(sample.T):
-        binned = sample[column.argsort(stable=True)[: len(rows) // bins * bins]].unflatten(0, (bins, -1))
-        narrowing[index] = -binned.std(1).clamp(min=_LEAST_SPREAD).log().mean(0)
+    sample = ((sample - sample.mean(0)) / sample.std(0).clamp(min=1e-300)).float()
+    moments, narrowing = torch.stack([sample, sample.square()], 1), sample.new_empty(len(columns), len(columns))
+    for index, ranked in enumerate(sample.T.argsort(stable=True)[:, : len(rows) // bins * bins]):
+        mean, square = moments.index_select(0, ranked).unflatten(0, (bins, -1)).mean(1).unbind(1)
+        narrowing[index] = -(square - mean.square()).clamp(min=_LEAST_VARIANCE).log().mean(0)
     lateness = (narrowing - narrowing.T).sum(0)
     return [*_by_size(context), *(context.shape[1] + columns[index] for index in lateness.argsort(stable=True))]
 

@@ -4,6 +4,7 @@ from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
+import numpy as np
 import torch
 from pyro.distributions import ImproperUniform, TorchDistribution
 from torch import Tensor, nn
@@ -23,7 +24,7 @@ CACHED_ROWS = 1024
 
 def join(*blocks: Tensor) -> Tensor:
     """Put blocks side by side, broadcasting their batch shapes."""
-    shape = torch.broadcast_shapes(*(block.shape[:-1] for block in blocks))
+    shape = np.broadcast_shapes(*(block.shape[:-1] for block in blocks))
     return torch.cat([block.expand(*shape, -1) for block in blocks], -1)
 
 
@@ -123,9 +124,10 @@ class Scaling(nn.Module):
     def measure(self, rows: Tensor, pooled: bool = False) -> None:
         """Take centres and spreads from rows. `pooled` keeps a rarely lit pixel from being blown up."""
         # Measuring from the first row gives a constant column a spread of exactly zero.
-        pieces = rows.split(CACHED_ROWS)
-        self.centre = rows[0] + torch.stack([(piece - rows[0]).sum(0) for piece in pieces]).sum(0) / len(rows)
-        spread = (torch.stack([(piece - self.centre).square().sum(0) for piece in pieces]).sum(0) / len(rows)).sqrt()
+        offsets = (piece - rows[0] for piece in rows.split(CACHED_ROWS))
+        sums = [torch.stack([offset.sum(0), offset.square_().sum(0)]) for offset in offsets]
+        mean, square = torch.stack(sums).sum(0) / len(rows)
+        self.centre, spread = rows[0] + mean, (square - mean.square()).sqrt()
         if pooled:
             spread = torch.where(((rows >= 0) & (rows <= 1)).all(0), spread.clamp(min=0.25), spread)
         self.spread = torch.where(spread > 0, spread, 1)
@@ -152,5 +154,5 @@ class _Conditioned(TorchDistribution):
         return self.part.sample(self.context, torch.Size(sample_shape) + self.batch_shape)
 
     def log_prob(self, value: Tensor) -> Tensor:
-        shape = torch.broadcast_shapes(value.shape[:-1], self.batch_shape)
+        shape = np.broadcast_shapes(value.shape[:-1], self.batch_shape)
         return self.part.log_prob(value.double().expand(*shape, -1), self.context).double()
