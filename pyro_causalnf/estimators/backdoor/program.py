@@ -14,6 +14,7 @@ from pyro_causalnf.estimators.backdoor.parts import LinearGaussian, Part
 from pyro_causalnf.estimators.backdoor.parts.base import Given, from_draws, join
 from pyro_causalnf.estimators.backdoor.selection import PartFit
 from pyro_causalnf.estimators.backdoor.training import Schedule, Split
+from pyro_causalnf.flows.param_store import register_weights
 from pyro_causalnf.flows.pickling import PicklableModule
 from pyro_causalnf.graph import CausalGraph
 from pyro_causalnf.learning.svi.loop import private_store
@@ -59,9 +60,7 @@ class BackdoorProgram(PicklableModule):
 
     def guide(self, x: Tensor, y: Tensor) -> Tensor:
         """The Pyro guide for `model`. It registers the encoder's weights as parameters, and returns z."""
-        for name, weight in self.encoder.named_parameters():
-            if weight.requires_grad:
-                pyro.param(f"{name}@{id(weight):x}", weight)
+        register_weights(nn.ParameterList(weight for weight in self.encoder.parameters() if weight.requires_grad))
         with pyro.plate("rows", len(x), dim=-1):
             return pyro.sample("z", self.encoder({"x": x, "y": y}))
 

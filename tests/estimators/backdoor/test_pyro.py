@@ -1,5 +1,6 @@
 """The estimator's parts are the package's mechanisms, and its model and guide are ordinary Pyro programs."""
 
+import copy
 import pickle
 
 import pyro
@@ -64,3 +65,14 @@ def test_the_callers_default_dtype_and_inference_mode_do_not_change_the_answer()
             torch.testing.assert_close(answer(), expected, atol=1e-4, rtol=0)
     finally:
         torch.set_default_dtype(torch.float32)
+
+
+def test_the_guide_still_trains_after_the_parameter_store_is_restored():
+    vba = cnf.VariationalBackdoor(encoder="mlp").fit(x=X, y=Y, z=Z, steps=0, refine_steps=0, simulate=False)
+    svi = SVI(vba.model, vba.guide, pyro.optim.Adam({"lr": 1e-2}), bound_loss)
+    svi.step(X[:50], Y[:50])
+    pyro.get_param_store().set_state(copy.deepcopy(pyro.get_param_store().get_state()))
+    before = copy.deepcopy(vba.encoder.state_dict())
+    svi.step(X[:50], Y[:50])
+    moved = {name.split(".")[0] for name, new in vba.encoder.state_dict().items() if not torch.equal(new, before[name])}
+    assert moved == {"network"}
