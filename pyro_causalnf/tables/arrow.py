@@ -1,5 +1,6 @@
 """Arrow columns as pandas arrays. Only tables that need pyarrow import this module."""
 
+import re
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,8 @@ import pyarrow.compute as pc
 from pyro_causalnf.tables.columns.categories import common_dtype, sorted_dtype
 
 __all__ = ["from_arrow"]
+
+_NOT_IN_PANDAS = re.compile("_view|_union|_interval")
 
 
 def from_arrow(column: Any, metadata: dict[bytes, bytes] | None = None) -> Any:
@@ -27,6 +30,8 @@ def from_arrow(column: Any, metadata: dict[bytes, bytes] | None = None) -> Any:
     if column.type == pa.string_view():
         # Few of Arrow's functions take views, and older releases cannot even cast them.
         column = pa.array(column.to_numpy(zero_copy_only=False), pa.large_string())
+    if _NOT_IN_PANDAS.search(str(column.type)):
+        return np.fromiter(column.to_pylist(), object)
     return pd.arrays.ArrowExtensionArray(column)
 
 

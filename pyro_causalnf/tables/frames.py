@@ -96,7 +96,8 @@ def from_pandas(frame: pd.DataFrame, backend: str, source: Table = None) -> Tabl
         if label in foreign and infer_dtype(cells) != "floating":
             return pl.Series(label, cells.tolist(), source.schema[label])
         series = pl.from_pandas(cells.rename(label))
-        return series.cast(pl.Enum(list(cells.cat.categories))) if getattr(cells.dtype, "ordered", False) else series
+        is_enum = getattr(cells.dtype, "ordered", False) and cells.cat.categories.inferred_type == "string"
+        return series.cast(pl.Enum(list(cells.cat.categories))) if is_enum else series
 
     foreign = _not_in_arrow(source)
     return pl.DataFrame([column(str(label), cells) for label, cells in frame.items()])

@@ -73,7 +73,7 @@ class Stream:
                 continue
             frame = frame.set_axis([self.labels[str(label)] for label in frame.columns], axis=1).reset_index(drop=True)
             weight = Study.read(frame, (), self.weights, None).weight
-            cells = named_columns(frame, self.names)
+            cells = {name: column for name, column in named_columns(frame, self.names).items() if column.notna().any()}
             kept = {label: cells.get(name, np.nan) for name, label in self.labels.items() if name in self.names}
             frame = pd.DataFrame(kept, frame.index, copy=False)
             if weight is not None:
@@ -130,13 +130,14 @@ def survey(stream: Stream, seed: int, cluster: Cluster) -> Survey:
 
 
 def _untyped(frame: pd.DataFrame, categories: _Categories) -> pd.DataFrame:
-    """Drop what would spoil a concatenation: columns with no values, and categorical dtypes, which are noted."""
+    """Remove what would spoil a concatenation: empty columns, decimals, and categorical dtypes, which are noted."""
     frame = frame.dropna(axis=1, how="all")
     found = {label: dtype for label, dtype in frame.dtypes.items() if isinstance(dtype, pd.CategoricalDtype)}
     categories |= {
         (label, dtype.ordered, has_own_order(dtype), *dtype.categories): dtype for label, dtype in found.items()
     }
-    return frame.astype(dict.fromkeys(found, object))
+    decimals = [label for label, cells in frame.items() if infer_dtype(cells) == "decimal"]
+    return frame.astype(dict.fromkeys(found, object) | dict.fromkeys(decimals, float))
 
 
 def _retyped(sample: pd.DataFrame, categories: _Categories) -> pd.DataFrame:

@@ -87,5 +87,7 @@ def test_unused_columns_of_any_dtype_pass_through(rng):
     result = model.counterfactual(table, {"x": 0.0}, num_samples=1, seed=0).drop("draw")
     assert result.schema == table.schema
     assert repr(result.select(*unused).rows()) == repr(table.select(*unused).rows())
-    batch = pa.record_batch([used["x"], used["y"].to_list(), pa.nulls(n), pa.nulls(n)], ["x", "y", "twin", "twin"])
+    batch = pa.record_batch(
+        [used["x"], used["y"].to_list(), pa.nulls(n), pa.array([b""] * n, pa.binary_view())], ["x", "y", "twin", "twin"]
+    )
     np.testing.assert_allclose(cnf.fit(batch, [("x", "y")], progress=False).log_prob(table), model.log_prob(table))

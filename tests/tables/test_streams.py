@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from decimal import Decimal
 from pathlib import Path
 
 import numpy as np
@@ -93,6 +94,7 @@ def test_batches_that_disagree_on_types_categories_and_columns(typed):
     assert_same_model([first, second], typed)
     assert_same_model([second, first.drop(columns="late").assign(unused=[[{}]] * 60)], typed)
     assert_same_model([pa.record_batch(first), second], typed)
+    assert_same_model([first.assign(y=first.y.map(Decimal)), second], typed)
     polars = [
         pl.from_pandas(half.drop(columns="code"))
         for half in (first.astype({"size": str}), second.astype({"size": str}))

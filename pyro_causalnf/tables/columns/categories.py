@@ -35,7 +35,10 @@ def _sort_key(label: Hashable) -> tuple[int, Any]:
 
 def sorted_dtype(labels: Iterable[Hashable], ordered: bool = False) -> pd.CategoricalDtype:
     """Make a dtype of labels that came in no order. `ordered` says that they have one, but that it is not known."""
-    return pd.CategoricalDtype(pd.Index(sorted_labels(set(labels)), name=_SORTED, tupleize_cols=False), ordered)
+    categories = sorted_labels(set(labels))
+    return pd.CategoricalDtype(
+        pd.Index(categories, None if categories else "string", name=_SORTED, tupleize_cols=False), ordered
+    )
 
 
 def has_own_order(dtype: Any) -> bool:
