@@ -55,3 +55,12 @@ def test_one_wild_value_does_not_pass_for_an_effect():
     y = x + t + rng.normal(size=ROWS)
     y[0] = 1e5
     assert mean_effect(fitted(Domain(), x, t, y)[0], x) == pytest.approx(1, abs=0.1)
+
+
+@pytest.mark.parametrize(("rows", "num_parents"), [(60, 1), (200, 50)])
+def test_rare_large_values_count_where_no_shape_can_be_learnt(rows, num_parents):
+    parents = {str(index): torch.randn(rows).double() for index in range(num_parents)}
+    value = sum(parents.values()) + 0.1 * torch.randn(rows) + 5 * (torch.arange(rows) % 20 == 0)
+    mechanism = fit_mechanism(Domain(), dict.fromkeys(parents, Domain()), Rows(parents, value), seed=0)
+    assert mechanism(parents).mean.mean().item() == pytest.approx(value.mean().item(), abs=0.05)
+    assert mechanism(parents).log_prob(value).min() > -20

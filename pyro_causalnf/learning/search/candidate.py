@@ -23,7 +23,9 @@ MechanismT = TypeVar("MechanismT", bound=RegressionMechanism)
 
 _PENALTY = 1.5  # nats per degree of freedom: more than AIC's 1, because the features were also searched for
 _TOLERANCE = 0.2  # nats; sampling error alone is worth 0.5 per weight
-MAX_STEPS, _MAX_FINAL_STEPS = 25, 100  # enough to compare forms, and to finish the one that is chosen
+MAX_STEPS = 25  # enough to compare forms
+# Sharp edges in the noise force many small steps, which only the chosen form is worth.
+_MAX_FINAL_STEPS, _FINAL_TOLERANCE = 100, 0.01
 # The nats by which a more flexible noise must win. Noise can narrow without end around the rows that a flexible
 # location runs through, so the margin grows with the location's dof squared over the rows.
 _NOISE_MARGIN, _OVERFIT_MARGIN = 2, 6
@@ -39,6 +41,8 @@ class Candidate(Generic[MechanismT]):
         noise_search: Finds the other regressors.
         location_dof: The location's effective degrees of freedom, those of hidden units' directions included.
         score: An information criterion: the log-likelihood, less a penalty per degree of freedom.
+        has_converged: Whether the last maximisation ran to its end.
+        is_robust: Whether the first location was fitted with outliers set aside.
     """
 
     mechanism: MechanismT
@@ -49,6 +53,7 @@ class Candidate(Generic[MechanismT]):
     location_dof: float = 1.0
     score: float = -math.inf
     has_converged: bool = True
+    is_robust: bool = False
 
     @classmethod
     def of(cls, mechanism: MechanismT, rows: Rows, generator: torch.Generator) -> Self:
@@ -90,7 +95,7 @@ class Candidate(Generic[MechanismT]):
     def finished(self) -> MechanismT:
         """Return the mechanism, pruned, with a posterior from all the rows."""
         mechanism = self.mechanism
-        maximise(mechanism, self.rows, 0 if self.has_converged else _MAX_FINAL_STEPS, _TOLERANCE)
+        maximise(mechanism, self.rows, 0 if self.has_converged else _MAX_FINAL_STEPS, _FINAL_TOLERANCE)
         before = mechanism.weights()
         for regressor in mechanism.components().values():
             if isinstance(regressor, Regressor):

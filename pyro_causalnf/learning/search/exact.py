@@ -33,6 +33,8 @@ def fit_exact(domain: Domain, parents: Mapping[str, Domain], rows: Rows) -> Exac
     """Return the polynomial of the lowest degree that gives every row's value, if there is one."""
     if not parents or _information(rows) < (_LEAST_INFORMATION if domain.discrete else 1):
         return None
+    if any(len(rows.parents[name].unique()) < len(parent.levels) for name, parent in parents.items() if parent.levels):
+        return None  # Nothing is certain of a level that these rows lack.
     inputs, (centre, spread) = rows.inputs(parents), centre_and_spread(rows.value)
     matrix, target = inputs(rows.parents)[0], (rows.value - centre) / spread
     most = min(max(_MAX_FEATURES, len(matrix) + 1), rows.total / _ROWS_PER_FEATURE)

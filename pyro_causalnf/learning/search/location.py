@@ -9,6 +9,7 @@ from torch import Tensor
 
 from pyro_causalnf.learning.search.candidate import Candidate
 from pyro_causalnf.learning.search.regression import Problem, fit_line
+from pyro_causalnf.learning.search.residuals import MIN_ROWS_FOR_SHAPE
 from pyro_causalnf.mechanisms import Domain
 from pyro_causalnf.mechanisms.scalar.numeric import Numeric
 from pyro_causalnf.mechanisms.scalar.regressor import Regressor
@@ -51,14 +52,17 @@ def blank(
 def first_candidate(
     candidate: Candidate[Numeric], warp: Spline | None = None, networks: bool = True, robust: bool = True
 ) -> Candidate[Numeric]:
-    """Fit the location and a constant scale from scratch, after warping the value if a warp is given."""
+    """Fit the location and a constant scale from scratch, after warping the value if a warp is given.
+
+    A `robust` fit sets outliers aside. It is only a start, for a shape that will take them in.
+    """
     rows, is_discrete = candidate.rows, candidate.mechanism.domain.discrete
     target = candidate.mechanism.link(rows.value)[0]
     target = target if warp is None else warp(target)[0]
     search = candidate.search.restarted()
     plain = problem = Problem(candidate.inputs, target, rows.counts, rows.total)
     fit = fit_line(problem)
-    for _ in range(3 if robust else 0):
+    for _ in range(3 if robust and rows.total >= MIN_ROWS_FOR_SHAPE else 0):
         problem = _downweighted(plain, fit.prediction)
         if problem is plain:
             break
@@ -72,7 +76,8 @@ def first_candidate(
     variance += is_discrete * (_ROUNDING_SD / candidate.mechanism.link.spread) ** 2
     log_scale = Regressor.constant(target.new_tensor(math.log(variance) / 2 - optimism(fit.dof, rows)))
     max_steps = _STARTING_STEPS if is_discrete or warp is not None else 0
-    return replace(candidate, search=search).with_location(fit, max_steps, log_scale=log_scale, warp=warp)
+    candidate = replace(candidate, search=search, is_robust=problem is not plain)
+    return candidate.with_location(fit, max_steps, log_scale=log_scale, warp=warp)
 
 
 def optimism(dof: float, rows: Rows) -> float:

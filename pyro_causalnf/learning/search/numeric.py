@@ -48,6 +48,9 @@ def fit_numeric(
     if has_noise and candidate.location_dof < _MOST_DOF_PER_ROW * rows.total:
         candidate = _linear_if_enough(_with_noise(candidate))
         candidate = candidate if candidate.mechanism.shape is None else with_varying_shape(candidate)
+    if candidate.is_robust and len(candidate.mechanism.history) == 1:
+        # No stage took the outliers in, so the mean and the scale must.
+        candidate = first_candidate(candidate, robust=False)
     if domain.discrete or not _shape_hardly_helps(candidate):
         return _finished(candidate, domain)
     base = _finished(candidate.changed("mean", shape=None), domain)

@@ -11,10 +11,10 @@ from pyro_causalnf.mechanisms.scalar.numeric import Numeric
 from pyro_causalnf.mechanisms.scalar.spline import Spline
 from pyro_causalnf.mechanisms.scalar.stages import Standardise
 
-__all__ = ["Residuals"]
+__all__ = ["MIN_ROWS_FOR_SHAPE", "Residuals"]
 
 _MAX_KNOTS = 21  # below this, their number grows with the cube root of the rows
-_MIN_KNOTS = 5  # fewer, as on under 64 rows, cannot describe a shape
+MIN_ROWS_FOR_SHAPE = 65  # enough for five knots
 _JARQUE_BERA_LIMIT = 14  # normal noise passes it once in a thousand
 _MAX_SQUARE = 16  # times the median square, so that outliers do not pass for spread
 _PRIOR_ROWS = 10  # steady the spread of a piece that few rows fall in
@@ -48,7 +48,7 @@ class Residuals:
         """Return a spline that makes the residual about normal, unless it already passes for normal."""
         rows, total = self.rows, self.rows.total
         count = min(int(total ** (1 / 3) / 2) * 2 + 1, _MAX_KNOTS)
-        if count < _MIN_KNOTS:
+        if total < MIN_ROWS_FOR_SHAPE:
             return None
         normal = torch.linspace(-self._extent, self._extent, 400).to(rows.value)
         observed = rows.quantiles(self.standardised, ndtr(normal))
