@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import expit
 
-__all__ = ["CONFOUNDERS", "DESIGNS", "Design"]
+__all__ = ["CONFOUNDERS", "DESIGNS", "Design", "lottery"]
 
 CONFOUNDERS = ["a", "b", "c"]
 _TRUTH_ROWS = 2_000_000
@@ -53,7 +53,7 @@ class Design:
 
     @cached_property
     def truth(self) -> dict[str, float]:
-        """The average effect, the effect on the upper quartile, and the natural direct and indirect effects."""
+        """The average effect, those on the upper quartile and on `lottery` rows, and the direct and indirect ones."""
         world = partial(self.simulate, _TRUTH_ROWS, 2**32)
         treated, control = world(t=1.0), world(t=0.0)
         rows = world()["t"] == 1 if self.among_treated else slice(None)
@@ -61,9 +61,15 @@ class Design:
         return {
             "average": float((treated["y"] - control["y"])[rows].mean()),
             "quartile": float(treated["y"][rows].quantile(0.75) - control["y"][rows].quantile(0.75)),
+            "lottery": float((treated["y"] - control["y"])[lottery(world(), 0)].mean()),
             "direct": float((mixed["y"] - control["y"])[rows].mean()),
             "indirect": float((treated["y"] - mixed["y"])[rows].mean()),
         }
+
+
+def lottery(table: pd.DataFrame, seed: int) -> np.ndarray:
+    """Pick rows with a chance that rises with their outcome."""
+    return np.random.default_rng([seed, 3]).random(len(table)) < expit(table["y"].to_numpy() - 1)
 
 
 def _normal(mean: Callable[[pd.DataFrame], pd.Series]) -> Equation:

@@ -5,12 +5,15 @@ import pandas as pd
 from benchmarks.coverage.designs import DESIGNS
 from benchmarks.study import markdown
 
-__all__ = ["sections"]
+__all__ = ["learner_table", "sections"]
 
 _OTHER_QUERIES = {
     "new": "Average effect on new rows without outcomes",
     "half": "Average effect on half of the fitted rows",
     "quartile": "Effect on the upper quartile",
+    "coin": "Among rows picked by a coin",
+    "lottery": "Among rows picked by a lottery on the outcome",
+    "filtered": "A table of only those rows",
     "direct": "Natural direct effect",
     "indirect": "Natural indirect effect",
 }
@@ -40,6 +43,25 @@ def sections(runs: pd.DataFrame) -> dict[str, str]:
     return {"main": markdown(main), "sizes": markdown(sizes), "others": markdown(others)}
 
 
+def learner_table(runs: pd.DataFrame) -> str:
+    """Summarise the studies whose outcome SVI trained."""
+    rows = (
+        {
+            "Outcome": learner,
+            "Design": name,
+            "Studies": len(part),
+            "Fitted table covers, %": 100 * part["fitted.covers"].mean(),
+            "Its width": part["fitted.width"].mean(),
+            "New rows cover, %": 100 * part["new.covers"].mean(),
+            "Their width": part["new.width"].mean(),
+            "Their mean error": part["new.error"].mean(),
+            "Their RMSE": _rmse(part["new.error"]),
+        }
+        for (learner, name), part in runs.groupby(["learner", "design"])
+    )
+    return markdown(pd.DataFrame(rows))
+
+
 def _main_row(name: str, runs: pd.DataFrame) -> dict[str, object]:
     covers, width = 100 * runs["fitted.covers"].mean(), (runs["fitted.width"] / runs["aipw.width"]).mean()
     return {
@@ -51,7 +73,6 @@ def _main_row(name: str, runs: pd.DataFrame) -> dict[str, object]:
         "RMSE": _rmse(runs["fitted.error"]),
         "AIPW's RMSE": _rmse(runs["aipw.error"]),
         "CPU seconds": runs["seconds"].mean(),
-        "Met": "yes" if 92 <= round(covers, 6) <= 98 and not width > 1.3 else "**no**",
     }
 
 

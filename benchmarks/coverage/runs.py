@@ -3,19 +3,21 @@
 import time
 import warnings
 
+import numpy as np
 import pandas as pd
 from scipy import stats
 
 import pyro_causalnf as cnf
 from benchmarks.coverage.aipw import aipw
-from benchmarks.coverage.designs import DESIGNS
+from benchmarks.coverage.designs import DESIGNS, lottery
+from benchmarks.coverage.learners import mechanisms
 
 __all__ = ["run_study"]
 
 _CONTRAST = {"outcome": "y", "do": {"t": 1.0}, "versus": {"t": 0.0}}
 
 
-def run_study(name: str, seed: int) -> dict[str, float]:
+def run_study(name: str, seed: int, learner: str = "search") -> dict[str, float]:
     """Return each query's error, the width of its interval, and whether that covers the truth."""
     design, scores = DESIGNS[name], {}
     table, truth = design.study(seed), design.truth
@@ -24,20 +26,27 @@ def run_study(name: str, seed: int) -> dict[str, float]:
         found = {"error": estimate - truth[target], "width": high - low, "covers": low <= truth[target] <= high}
         scores.update({f"{query}.{figure}": float(value) for figure, value in found.items()})
 
-    def effect(rows: pd.DataFrame, **options: object) -> tuple[float, float, float]:
-        found = scm.effect(rows, **_CONTRAST, among=rows["t"] == 1 if design.among_treated else None, **options)
+    def effect(rows: pd.DataFrame, among: object = None, **options: object) -> tuple[float, float, float]:
+        found = scm.effect(rows, **_CONTRAST, among=rows["t"] == 1 if design.among_treated else among, **options)
         return found.estimate, found.low, found.high
 
     with warnings.catch_warnings(action="ignore", category=cnf.CausalWarning):
         start = time.process_time()
-        scm = cnf.fit(table, design.graph, seed=seed, progress=False)
+        chosen = mechanisms(learner, design, table["y"].nunique() == 2, seed)
+        scm = cnf.fit(table, design.graph, mechanisms=chosen, seed=seed, progress=False)
         score("fitted", *effect(table))
         scores |= {"rows": len(table), "seconds": time.process_time() - start}
         score("new", *effect(design.simulate(len(table), seed + 10**6).drop(columns=["y", "m"], errors="ignore")))
+        if learner != "search":
+            return scores
         if name == "nonlinear-confounding":
             score("half", *effect(table.iloc[::2]))
         if name == "heterogeneous":
             score("quartile", *effect(table, quantiles=0.75), "quartile")
+            coin, picked = np.random.default_rng([seed, 2]).random(len(table)) < 0.5, lottery(table, seed)
+            score("coin", *effect(table, coin))
+            score("lottery", *effect(table, picked), "lottery")
+            score("filtered", *effect(table[picked]), "lottery")
         if name == "mediator":
             parts = scm.mediation(table, **_CONTRAST).to_frame()
             for part in ("direct", "indirect"):

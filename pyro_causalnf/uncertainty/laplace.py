@@ -12,6 +12,7 @@ from pyro_causalnf.seeding import normal
 from pyro_causalnf.uncertainty.base import Uncertainty
 
 __all__ = [
+    "MAX_DIRECTIONS",
     "Laplace",
     "Steps",
     "flat_weights",
@@ -24,7 +25,7 @@ __all__ = [
 ]
 
 # Each direction costs a pass over the rows. A random subspace this large gets a standard error right to about 6%.
-_MAX_DIRECTIONS = 160
+MAX_DIRECTIONS = 160
 # Weights that have moved this many posterior standard deviations, on average, come from another fit.
 _STALE_DISTANCE = 2.0
 
@@ -97,10 +98,10 @@ def steps_of(weights: Sequence[Tensor], directions: Tensor) -> Steps:
 
 def thinned(directions: Tensor) -> Tensor:
     """Replace many directions by fewer, which give every quantity the same variance on average."""
-    if (count := len(directions)) <= _MAX_DIRECTIONS:
+    if (count := len(directions)) <= MAX_DIRECTIONS:
         return directions
-    basis = torch.linalg.qr(normal([count, _MAX_DIRECTIONS], directions)).Q
-    return basis.T @ directions * (count / _MAX_DIRECTIONS) ** 0.5
+    basis = torch.linalg.qr(normal([count, MAX_DIRECTIONS], directions)).Q
+    return basis.T @ directions * (count / MAX_DIRECTIONS) ** 0.5
 
 
 def with_posterior(module: nn.Module) -> list[Mechanism]:

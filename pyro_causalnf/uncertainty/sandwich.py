@@ -8,22 +8,21 @@ from torch import Tensor
 from pyro_causalnf.mechanisms import Mechanism
 from pyro_causalnf.observations import Rows
 from pyro_causalnf.observations.sampling import spread_rows
-from pyro_causalnf.uncertainty.laplace import (
-    Laplace,
-    Steps,
-    steps_of,
-    thinned,
-    weights_of,
-)
+from pyro_causalnf.seeding import normal
+from pyro_causalnf.uncertainty.laplace import MAX_DIRECTIONS, Laplace, Steps, steps_of, weights_of
+from pyro_causalnf.uncertainty.scores import scores
 
 __all__ = ["keep_posterior", "sandwich_steps"]
 
-# So many rows give a standard error to a few percent. A batched backward pass costs the square of its rows.
-_ROWS, _ROWS_PER_PASS = 2048, 64
-# A tensor this small holds coefficients in the data's units, and gets a prior this much wider than they are large.
-_FEW_WEIGHTS, _VAGUE = 4, 10.0
-# The prior's precision is tried at these multiples of the weights' inverse mean square.
-_STRENGTHS = [4.0**power for power in range(10)]
+# Rows by weights. The usual rows give a standard error to a few percent; few weights afford more, and very many fewer.
+_USUAL_ROWS, _MOST_ROWS, _CHEAP_CELLS, _MOST_CELLS = 2048, 8192, 2**20, 2**26
+# A vague prior is this many times wider than a weight is large or uncertain.
+_VAGUE = 30.0
+# A tensor this small holds coefficients in the data's units, not a layer.
+_FEW_WEIGHTS = 4
+# A layer's prior is tried at these multiples of its weights' root mean square.
+_LAYER_PRIORS = [2.0**-power for power in range(1, 10)]
+_TEST_DRAWS = 6
 
 
 def keep_posterior(mechanism: Mechanism, rows: Rows, total: float) -> None:
@@ -32,83 +31,79 @@ def keep_posterior(mechanism: Mechanism, rows: Rows, total: float) -> None:
         mechanism.posterior_root = torch.cat(list(steps.values()), 1).T.contiguous()
 
 
+@torch.no_grad()
 def sandwich_steps(mechanism: Mechanism, rows: Rows, total: float) -> Steps:
     """Estimate the weights' covariance as if they had been fitted to `total` rows like these.
 
     It is the sandwich of Huber (1967) and White (1982), so it holds where the mechanism's noise is wrong. The data
-    leave many of a network's weights open. Those get the weakest Gaussian prior under which the log-likelihood of
+    leave many of a network's weights open. Those get the widest Gaussian prior under which the log-likelihood of
     drawn weights is still about quadratic.
     """
-    if not (weights := weights_of(mechanism)) or not len(rows):
+    weights = weights_of(mechanism)
+    if not (count := sum(weight.numel() for weight in weights)) or not len(rows):
         return {}
-    rows = rows[spread_rows(len(rows), _ROWS // 2 if len(rows) <= _ROWS else _ROWS)]
+    affordable = min(max(_CHEAP_CELLS // count, _USUAL_ROWS), _MOST_ROWS, _MOST_CELLS // count + 1)
+    rows = rows[spread_rows(len(rows), affordable)]
     counts = rows.counts * (total / rows.total)
-    with torch.no_grad():
-        simulated = mechanism(rows.parents).expand((len(rows),)).sample()
-    expected, observed = (_scores(mechanism, weights, rows, value) for value in (simulated, rows.value))
-    information, variability = ((scores.T * counts) @ scores for scores in (expected, observed))
-    sizes = _plausible_sizes(weights, information.diagonal())
+    simulated = mechanism(rows.parents).expand((len(rows),)).sample()
+    observed = expected = scores(mechanism, rows.parents, rows.value) * counts.sqrt()[:, None]
+    # A built-in mechanism learns the shape of its noise too, so its own draws would give the same scores.
+    if not mechanism.support_is_inferred:
+        expected = scores(mechanism, rows.parents, simulated) * counts.sqrt()[:, None]
 
-    @torch.no_grad()
     def log_likelihood() -> Tensor:
         return counts @ mechanism(rows.parents).log_prob(simulated).double()
 
-    peak = log_likelihood()
-    for strength in _STRENGTHS:
-        prior = (strength / sizes.square()).diag()
-        bread, meat = (_cholesky(matrix + prior) for matrix in (information, variability))
-        directions = torch.cholesky_solve(meat, bread).T
-        predicted = ((directions @ information) * directions).sum() / 2
-        if _mean_loss(Laplace([steps_of(weights, directions)], thin=False), log_likelihood, peak) < 2 * predicted + 5:
+    peak, solve = log_likelihood(), _solver(expected)
+    for prior in _priors(weights, expected.square().sum(0)):
+        directions = solve(_gradient_noise(observed, prior), prior)
+        steps, predicted = steps_of(weights, directions), (directions @ expected.T).square().sum() / 2
+        if _mean_loss(Laplace([steps]), log_likelihood, peak) < 2 * predicted + 5:
             break
-    return steps_of(weights, thinned(directions))
+    return steps
 
 
-def _scores(mechanism: Mechanism, weights: Sequence[Tensor], rows: Rows, value: Tensor) -> Tensor:
-    """Return each row's gradient of its log-density, as a (rows, weights) matrix."""
-    flags, blocks = [weight.requires_grad for weight in weights], []
-    try:
-        with torch.inference_mode(False), torch.enable_grad():
-            mechanism.requires_grad_()
-            for start in range(0, len(rows), _ROWS_PER_PASS):
-                part = slice(start, start + _ROWS_PER_PASS)
-                log_density = mechanism({name: x[part].clone() for name, x in rows.parents.items()}).log_prob(
-                    value[part].clone()
-                )
-                unit = torch.eye(len(log_density)).to(log_density)
-                found = (
-                    torch.autograd.grad(log_density, weights, unit, allow_unused=True, is_grads_batched=True)
-                    if log_density.requires_grad
-                    else [None] * len(weights)
-                )
-                columns = (
-                    unit.new_zeros(len(unit), w.numel()) if g is None else g.reshape(len(unit), -1)
-                    for w, g in zip(weights, found, strict=True)
-                )
-                blocks.append(torch.cat([column.double() for column in columns], 1))
-    finally:
-        for weight, flag in zip(weights, flags, strict=True):
-            weight.requires_grad_(flag)
-    return torch.cat(blocks).nan_to_num(0, 0, 0)
+def _priors(weights: Sequence[Tensor], information: Tensor) -> list[Tensor]:
+    """List the prior standard deviations to try, widest first."""
+    sizes = torch.cat([w.double().square().mean().sqrt().clamp(min=1e-6).expand(w.numel()) for w in weights])
+    in_layer = torch.cat([sizes.new_full((w.numel(),), w.numel() > _FEW_WEIGHTS, dtype=torch.bool) for w in weights])
+    vague = _VAGUE * sizes.maximum(information.rsqrt().nan_to_num(posinf=0))
+    return [vague, *(torch.where(in_layer, share * sizes, share * vague) for share in _LAYER_PRIORS)]
 
 
-def _plausible_sizes(weights: Sequence[Tensor], information: Tensor) -> Tensor:
-    sizes = []
-    for weight, own in zip(weights, information.split([weight.numel() for weight in weights]), strict=True):
-        size = weight.detach().double().square().mean().sqrt().clamp(min=1e-6).expand_as(own)
-        sizes.append(
-            size if len(own) > _FEW_WEIGHTS else _VAGUE * size.maximum(_VAGUE * own.rsqrt().nan_to_num(posinf=0))
-        )
-    return torch.cat(sizes)
+def _gradient_noise(observed: Tensor, prior: Tensor) -> Tensor:
+    """Return directions whose products add up to the covariance of the objective's gradient, or do so on average."""
+    if len(prior) <= MAX_DIRECTIONS:
+        return torch.linalg.qr(torch.cat([observed, prior.reciprocal().diag()]), mode="r").R
+    from_rows, from_prior = (normal([MAX_DIRECTIONS, size], prior) for size in observed.shape)
+    return (from_rows @ observed + from_prior / prior) / MAX_DIRECTIONS**0.5
 
 
-def _cholesky(matrix: Tensor) -> Tensor:
-    return torch.linalg.cholesky(matrix + 1e-10 * matrix.diagonal().diag())
+def _solver(expected: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
+    """Return a function that divides directions by the information plus the prior's precision."""
+    information = expected.T @ expected if expected.shape[1] <= len(expected) else None
+
+    def solve(directions: Tensor, prior: Tensor) -> Tensor:
+        if information is not None:
+            return prior * _ridge_solve(information * prior * prior[:, None], directions * prior)
+        # With more weights than rows, Woodbury's identity needs only a matrix of the rows.
+        scaled, right = expected * prior, directions * prior
+        return prior * (right - _ridge_solve(scaled @ scaled.T, right @ scaled.T) @ scaled)
+
+    return solve
 
 
-def _mean_loss(posterior: Laplace, log_likelihood: Callable[[], Tensor], peak: Tensor, draws: int = 8) -> Tensor:
+def _ridge_solve(gram: Tensor, right: Tensor) -> Tensor:
+    root = torch.linalg.cholesky(gram + (1 + 1e-12 * gram.diagonal()).diag())
+    return torch.cholesky_solve(right.T, root).T
+
+
+def _mean_loss(posterior: Laplace, log_likelihood: Callable[[], Tensor], peak: Tensor) -> Tensor:
     losses = []
-    for _ in range(draws):
-        with posterior.drawn():
-            losses.append(peak - log_likelihood())
+    for _ in range(_TEST_DRAWS):
+        try:
+            with posterior.drawn():
+                losses.append(peak - log_likelihood())
+        except ValueError:  # The weights went so far that the distribution refuses its arguments.
+            return peak + torch.inf
     return torch.stack(losses).mean()
