@@ -4,5 +4,6 @@ from pyro_causalnf.estimators.backdoor.bound import Bound, bound_loss
 from pyro_causalnf.estimators.backdoor.estimator import VariationalBackdoor
 from pyro_causalnf.estimators.backdoor.parts import Part
 from pyro_causalnf.estimators.backdoor.table import TableBackdoor, fit_backdoor
+from pyro_causalnf.tables.queries import marginal_log_prob
 
-__all__ = ["Bound", "Part", "TableBackdoor", "VariationalBackdoor", "bound_loss", "fit_backdoor"]
+__all__ = ["Bound", "Part", "TableBackdoor", "VariationalBackdoor", "bound_loss", "fit_backdoor", "marginal_log_prob"]

@@ -10,10 +10,9 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from pyro_causalnf.errors import listing
+from pyro_causalnf.errors import listing, unknown
 from pyro_causalnf.estimators.backdoor.blocks import Block
 from pyro_causalnf.estimators.backdoor.bound import Bound
-from pyro_causalnf.estimators.backdoor.cells import as_series, complete_cells, fixed_values, observed_values
 from pyro_causalnf.estimators.backdoor.estimator import VariationalBackdoor
 from pyro_causalnf.estimators.backdoor.storage import read_record
 from pyro_causalnf.graph import GraphLike, as_graph
@@ -22,8 +21,8 @@ from pyro_causalnf.mechanisms import Domain
 from pyro_causalnf.saving.tensor_file import write_tensor_file
 from pyro_causalnf.tables.columns import Kind
 from pyro_causalnf.tables.columns.records import column_from_record, column_to_record
-from pyro_causalnf.tables.frames import Table, backend_of, from_pandas, to_pandas
-from pyro_causalnf.tables.interventions import Do
+from pyro_causalnf.tables.frames import Table, backend_of, from_pandas, named_columns, series_from_pandas, to_pandas
+from pyro_causalnf.tables.interventions import Do, read_do
 from pyro_causalnf.tables.rowwise import whole_number
 from pyro_causalnf.tables.schema import Schema
 
@@ -63,24 +62,23 @@ class TableBackdoor:
             num_samples: The number of draws of the confounders for each row.
             seed: Makes the draws repeatable.
         """
-        return as_series(self.bound(data, do, num_samples, seed=seed).log_prob, data)
+        return _series(self.bound(data, do, num_samples, seed=seed).log_prob, data)
 
     def bound(self, data: Table, do: Do | None = None, num_samples: int = 100, **options: Any) -> Bound:
         """Return `log_prob` with its diagnostics, as `VariationalBackdoor.bound` does."""
         frame = to_pandas(data)
-        x = observed_values(self._schema, frame, self.treatments) if do is None else self._settings(do, frame.index)
-        return self.estimator.bound(observed_values(self._schema, frame, self.outcomes), x, num_samples, **options)
+        x = _encoded(self._schema, frame, self.treatments) if do is None else self._settings(do, frame.index)
+        return self.estimator.bound(_encoded(self._schema, frame, self.outcomes), x, num_samples, **options)
 
     def observational_log_prob(self, data: Table) -> Any:
         """Return log p(outcomes | treatments) as a Series."""
-        y, x = (observed_values(self._schema, to_pandas(data), nodes) for nodes in (self.outcomes, self.treatments))
-        return as_series(self.estimator.observational_log_prob(y, x), data)
+        y, x = (_encoded(self._schema, to_pandas(data), nodes) for nodes in (self.outcomes, self.treatments))
+        return _series(self.estimator.observational_log_prob(y, x), data)
 
     def sample(self, n: int, do: Do, *, seed: int | None = None) -> Table:
         """Return a table of `n` draws of the outcomes under an intervention on all treatments."""
-        y = self.estimator.sample(
-            self._settings(do, pd.RangeIndex(whole_number(n, "n", least=1)), by_label=False), seed=seed
-        )
+        x = self._settings(do, pd.RangeIndex(whole_number(n, "n", least=1)), by_label=False)
+        y = self.estimator.sample(x, seed=seed)
         return from_pandas(self._schema.decode(dict(zip(self.outcomes, y.T, strict=True))), self._schema.backend)
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -109,10 +107,12 @@ class TableBackdoor:
         )
 
     def _settings(self, do: Do, index: pd.Index, by_label: bool = True) -> Tensor:
-        values = fixed_values(self._schema, do, index, self.estimator.encoder.device, by_label)
+        values: Any = read_do(self._schema, do, index, self.estimator.encoder.device, by_label)
         if set(values) != set(self.treatments):
             raise ValueError(f"do must set exactly the treatments, {listing(self.treatments)}, not {listing(values)}.")
-        return torch.stack([values[node] for node in self.treatments], 1)
+        if odd := [node for node, value in values.items() if not isinstance(value, Tensor)]:
+            raise TypeError(f"Set {listing(odd)} to a value, or one per row: this takes no function or distribution.")
+        return torch.stack([values[node].expand(len(index)) for node in self.treatments], 1)
 
 
 def fit_backdoor(
@@ -153,13 +153,33 @@ def fit_backdoor(
     else:
         check_adjustment_set(graph, treatment, outcome, adjust)
     x, y, z = (tuple(map(str, read_nodes(graph, labels))) for labels in (treatment, outcome, adjust))
-    schema = Schema.infer(complete_cells(frame, x + y + z), kinds or {}, {}, False, backend_of(data))
+    schema = Schema.infer(_complete(frame, x + y + z), kinds or {}, {}, False, backend_of(data))
 
     def block(nodes: Sequence[str]) -> Block:
         if not nodes:  # With nothing to adjust for, a constant stands in for z.
             return Block(torch.zeros(len(frame), 1, dtype=torch.float64), (1,), (Domain("ordinal", levels=(0.0,)),))
         domains = tuple(schema.columns[node].domain for node in nodes)
-        return Block(observed_values(schema, frame, nodes), (len(nodes),), domains)
+        return Block(_encoded(schema, frame, nodes), (len(nodes),), domains)
 
     fitted = (estimator or VariationalBackdoor()).fit(x=block(x), y=block(y), z=block(z), **options)
     return TableBackdoor(fitted, x, y, z, schema)
+
+
+def _complete(frame: pd.DataFrame, nodes: Sequence[str]) -> dict[str, pd.Series]:
+    cells = named_columns(frame, nodes)
+    for node in nodes:
+        if node not in cells:
+            raise KeyError(unknown("column", node, frame.columns))
+        if cells[node].isna().any():
+            raise ValueError(f"Column {node!r} has missing values (NaN). Drop those rows or fill them in.")
+    return cells
+
+
+def _encoded(schema: Schema, frame: pd.DataFrame, nodes: Sequence[str]) -> Tensor:
+    cells = _complete(frame, nodes)
+    return torch.stack([torch.from_numpy(schema.columns[node].encode(cells[node])) for node in nodes], 1)
+
+
+def _series(log_prob: Tensor, data: Table) -> Any:
+    series = pd.Series(log_prob.cpu().numpy(), to_pandas(data).index, name="log_prob")
+    return series_from_pandas(series, backend_of(data))

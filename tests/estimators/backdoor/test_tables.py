@@ -68,6 +68,8 @@ def test_table_mistakes_are_named(table):
         cnf.fit_backdoor(table.assign(z=table.z.shift()), EDGES, "t", "y")
     with pytest.raises(ValueError, match="exactly the treatments"):
         cnf.fit_backdoor(table, EDGES, "t", "y").log_prob(table, {"z": 0.0})
+    with pytest.raises(TypeError, match="no function or distribution"):
+        cnf.fit_backdoor(table, EDGES, "t", "y").log_prob(table, {"t": lambda t: t + 1})
 
 
 def test_a_models_marginal_matches_the_closed_form(table):
