@@ -18,6 +18,7 @@ from pyro_causalnf.tables.interventions import keeping_noise
 from pyro_causalnf.tables.posteriors import private_copy, weight_steps
 from pyro_causalnf.tables.rowwise import whole_number
 from pyro_causalnf.uncertainty import Laplace, flat_weights
+from pyro_causalnf.tables.roots import tied_noise
 
 __all__ = ["to_arviz"]
 
@@ -117,8 +118,9 @@ def _one_draw(
         groups["log_likelihood"][node] = distribution.log_prob(values[node]).masked_fill(hidden, 0)
         if len(weights := flat_weights(mechanism)):
             groups["posterior"][f"{node}_weights"] = weights
-    groups["observational"] = model.simulate(count, outputs=nodes)
+    tied = tied_noise(model, model.setup.copula, count, {})
+    groups["observational"] = model.simulate(count, noise=tied, outputs=nodes)
     if do:
-        groups["interventional"] = model.simulate(count, do, outputs=nodes)
+        groups["interventional"] = model.simulate(count, do, noise=tied, outputs=nodes)
         groups["counterfactual"] = model.propagate(values, do, outputs=nodes)
     return groups

@@ -7,13 +7,10 @@ from typing import Any, Literal
 import numpy as np
 import pandas as pd
 import torch
-from torch import Tensor
-from torch.distributions import Distribution
 
 from pyro_causalnf.errors import listing, unknown
 from pyro_causalnf.inference import complete
-from pyro_causalnf.mechanisms.scalar.distribution import MonotoneDistribution, normal_log_density, normal_log_mass
-from pyro_causalnf.mechanisms.scalar.levels import UnorderedLevels
+from pyro_causalnf.mechanisms.ranked import expected_noise
 from pyro_causalnf.noise import to_noise
 from pyro_causalnf.observations import Observations, chunks
 from pyro_causalnf.seeding import new_seed, seeded
@@ -130,25 +127,10 @@ def exogenous_features(
         values = complete(model, Observations(model.encode(frame))).values
         for node in nodes:
             column, distribution = model.schema.columns[node], model.mechanism(node)(values)
-            noise = (to_noise if node in drawn else _expected_noise)(distribution, values[node]).cpu().numpy()
+            noise = (to_noise if node in drawn else expected_noise)(distribution, values[node]).cpu().numpy()
             names = [column.label] if noise.ndim == 1 else [f"{node}[{level}]" for level in _levels(column)]
             features.update(zip(names, noise.reshape(len(frame), len(names)).T, strict=True))
     return pd.DataFrame(features, frame.index)
-
-
-def _expected_noise(distribution: Distribution, value: Tensor) -> Tensor:
-    """Return the mean of the noise given the value that it produced."""
-    if isinstance(distribution, UnorderedLevels):
-        # Gumbel-max: the winner's noise is higher than usual by -log p, which the losers' balance.
-        logits = distribution.logits.expand(*value.shape, -1)
-        won = value[..., None] == distribution.levels
-        return np.euler_gamma + torch.where(won, -logits, logits.exp() * logits / -logits.expm1().clamp(max=-1e-300))
-    if isinstance(distribution, MonotoneDistribution):
-        low, high = distribution.noise_interval(value)
-        mass = normal_log_mass(low, high)
-        mean = (normal_log_density(low) - mass).exp() - (normal_log_density(high) - mass).exp()
-        return torch.where(high - low > 1e-6, mean, (low + high) / 2)
-    return to_noise(distribution, value)
 
 
 def _levels(column: Column) -> list[Any]:

@@ -1,19 +1,21 @@
-"""Any distribution of one ordered number, seen as a function of standard normal noise."""
+"""Any node's noise on a common scale: as a standard normal of equal rank, or by its mean given the value."""
 
 from collections.abc import Callable
 from contextlib import suppress
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
 from pyro_causalnf.mechanisms.domain import Domain
-from pyro_causalnf.mechanisms.scalar.distribution import MonotoneDistribution
-from pyro_causalnf.noise import from_noise, sample_noise
+from pyro_causalnf.mechanisms.scalar.distribution import MonotoneDistribution, normal_log_density, normal_log_mass
+from pyro_causalnf.mechanisms.scalar.levels import UnorderedLevels
+from pyro_causalnf.noise import from_noise, sample_noise, to_noise
 from pyro_causalnf.noise.normal import normal_cdf
 from pyro_causalnf.seeding import seeded
 
-__all__ = ["as_monotone"]
+__all__ = ["as_monotone", "expected_noise"]
 
 # The noise's quantiles are read from this many draws, which reach past four standard deviations.
 _DRAWS, _REACH = 2**16, 4.2
@@ -28,6 +30,21 @@ def as_monotone(distribution: Distribution, domain: Domain) -> MonotoneDistribut
         noise = sample_noise(distribution, torch.Size([_DRAWS]))
         return _Ranked(distribution, domain, noise.sort().values.to(device)) if noise.dim() == 1 else None
     return None
+
+
+def expected_noise(distribution: Distribution, value: Tensor) -> Tensor:
+    """Return the mean of the noise given the value that it produced."""
+    if isinstance(distribution, UnorderedLevels):
+        # Gumbel-max: the winner's noise is higher than usual by -log p, which the losers' balance.
+        logits = distribution.logits.expand(*value.shape, -1)
+        won = value[..., None] == distribution.levels
+        return np.euler_gamma + torch.where(won, -logits, logits.exp() * logits / -logits.expm1().clamp(max=-1e-300))
+    if isinstance(distribution, MonotoneDistribution):
+        low, high = distribution.noise_interval(value)
+        mass = normal_log_mass(low, high)
+        mean = (normal_log_density(low) - mass).exp() - (normal_log_density(high) - mass).exp()
+        return torch.where(high - low > 1e-6, mean, (low + high) / 2)
+    return to_noise(distribution, value)
 
 
 class _Ranked(MonotoneDistribution):

@@ -6,7 +6,6 @@ from typing import Any
 
 import pandas as pd
 import torch
-from torch import Tensor
 
 from pyro_causalnf.errors import listing, unknown, warn
 from pyro_causalnf.graph import CausalGraph
@@ -22,6 +21,7 @@ from pyro_causalnf.scm import StructuralModel
 from pyro_causalnf.seeding import seeded
 from pyro_causalnf.tables.columns import Kind
 from pyro_causalnf.tables.frames import Table, backend_of, named_columns, to_pandas
+from pyro_causalnf.tables.roots import fit_copula
 from pyro_causalnf.tables.schema import Schema
 from pyro_causalnf.tables.setup import Setup, column_of, fingerprint, observed_information, row_order
 from pyro_causalnf.tables.streams import Stream, survey
@@ -56,10 +56,7 @@ class TableFit:
         frame = to_pandas(table)
         schema, data = self._prepare(frame, backend_of(table))
         rows = len(frame) if data.counts is None else int(data.counts.sum())
-        setup = self._setup(data, rows, fingerprint(schema, data), frame)
-        mechanisms = self._trainer(schema).fit(data)
-        self._keep_posteriors(mechanisms, data, 1.0)
-        return self.graph, mechanisms, schema, setup
+        return self._parts(self._trainer(schema).fit(data), schema, data, rows, fingerprint(schema, data), frame)
 
     def on_stream(self, source: Any, cluster: Cluster) -> Parts:
         """Infer the columns and choose the forms on a sample, then fit the weights to every batch."""
@@ -94,12 +91,8 @@ class TableFit:
                 )
 
         mechanisms = trainer.refit(mechanisms, batches(), cluster)
-        rows, sketch = (
-            sum(cluster.gather(sum(counted_rows))),
-            torch.stack(cluster.gather(torch.stack(sketches).sum(0))).sum(0),
-        )
-        self._keep_posteriors(mechanisms, sample, found.rows / len(found.sample))
-        return self.graph, mechanisms, schema, self._setup(sample, rows, sketch)
+        rows, sketch = map(sum, zip(*cluster.gather((sum(counted_rows), sum(sketches))), strict=True))
+        return self._parts(mechanisms, schema, sample, rows, sketch)
 
     def _prepare(self, frame: pd.DataFrame, backend: str) -> tuple[Schema, Observations]:
         if not len(frame):
@@ -162,21 +155,29 @@ class TableFit:
         domains = {node: column.domain for node, column in schema.columns.items()}
         return Trainer(self.graph, domains, self.seed, self.progress, self.checkpoint, self.device, self.learners)
 
-    def _keep_posteriors(self, mechanisms: Mapping[str, Mechanism], sample: Observations, multiple: float) -> None:
-        """Give every learnt mechanism a posterior. The fit read `multiple` times as many rows as `sample` has."""
-        with seeded(self.seed):
-            if lacking := [node for node, m in mechanisms.items() if m.learner is not None and not with_posterior(m)]:
-                sample = complete(StructuralModel(self.graph, mechanisms), sample)
-            for node in lacking:
-                rows = sample.rows(node, mechanisms[node].parents)
-                keep_posterior(mechanisms[node], rows, multiple * rows.total)
-
-    def _setup(self, data: Observations, rows: int, sketch: Tensor, frame: pd.DataFrame | None = None) -> Setup:
-        columns = (column_of(given, frame) for given in (self.weights, self.intervened, self.counts))
-        weights, intervened, counts = columns
-        return Setup(
-            self.seed, rows, weights, intervened, counts, sketch.tolist(), observed_information(self.graph, data)
+    def _parts(
+        self,
+        mechanisms: dict[str, Mechanism],
+        schema: Schema,
+        sample: Observations,
+        rows: int,
+        sketch: Any,
+        frame: pd.DataFrame | None = None,
+    ) -> Parts:
+        """Give every learnt mechanism a posterior, and note what queries need to know of the table's `rows` rows."""
+        model = StructuralModel(self.graph, mechanisms)
+        if lacking := [node for node, m in mechanisms.items() if m.learner is not None and not with_posterior(m)]:
+            multiple = rows / (len(sample) if sample.counts is None else float(sample.counts.sum()))
+            with seeded(self.seed):
+                filled = complete(model, sample)
+                for node in lacking:
+                    own = filled.rows(node, mechanisms[node].parents)
+                    keep_posterior(mechanisms[node], own, multiple * own.total)
+        weights, intervened, counts = (
+            column_of(given, frame) for given in (self.weights, self.intervened, self.counts)
         )
+        remembered = sketch.tolist(), observed_information(self.graph, sample), fit_copula(model, sample)
+        return self.graph, mechanisms, schema, Setup(self.seed, rows, weights, intervened, counts, *remembered)
 
 
 def _why_absent(frame: pd.DataFrame, absent: list[Any]) -> str:
@@ -196,8 +197,8 @@ def _warn_if_thin(graph: CausalGraph, data: Observations) -> None:
     if count < _FEW_ROWS:
         warn(f"The table counts for only {count:.3g} rows, so the model's answers are little more than guesses.")
         return
-    gaps = data.missing()
+    missing = data.missing()
     for cause, effect in ((str(cause), str(effect)) for cause, effect in graph.edges):
-        masks = [gaps[node] for node in (cause, effect) if node in gaps]
+        masks = [missing[node] for node in (cause, effect) if node in missing]
         if masks and (together := int((~torch.stack(masks).any(0)).sum())) < _FEW_ROWS:
             warn(f"{cause!r} and {effect!r} are both observed in only {together} rows, so their edge is barely known.")

@@ -36,6 +36,7 @@ class Setup:
         counts: Likewise for the counts.
         fingerprint: A count sketch of the rows. Files of format 1 have none.
         information: For each node whose fit read imputed cells, the share of its information that was observed.
+        copula: The dependence among roots that the graph leaves out, for `sample`.
     """
 
     seed: int = 0
@@ -45,6 +46,7 @@ class Setup:
     counts: str | int | None = None
     fingerprint: Sequence[float] = field(default_factory=list, repr=False)
     information: Mapping[str, float] = field(default_factory=dict)
+    copula: Mapping[str, Any] = field(default_factory=dict, repr=False)
 
     def arguments(self, frame: pd.DataFrame, **given: Any) -> dict[str, Any]:
         """Fill in `weights`, `intervened` and `counts` with the columns that the fit named, if the table has them."""

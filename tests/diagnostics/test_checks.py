@@ -6,6 +6,7 @@ from scipy import stats
 
 import pyro_causalnf as cnf
 from pyro_causalnf.diagnostics.checks.smooth_tests import association, basis, uniformity
+from pyro.distributions import Normal
 
 CHAIN = [("a", "b"), ("b", "c")]
 
@@ -102,3 +103,12 @@ def test_mistakes_are_named(model):
         model.check(chain(5, 1))
     with pytest.raises(ValueError, match="alpha"):
         model.check(chain(100, 1), alpha=5)
+
+
+def test_a_mechanism_that_is_worse_than_ignoring_its_parents_is_flagged():
+    x, y = np.random.default_rng(0).normal(size=(2, 500))
+    table = pd.DataFrame({"x": x, "y": y})
+    scm = cnf.fit(table, [("x", "y")], progress=False).replace("y", lambda parents: Normal(parents["x"], 1.0))
+    result = scm.check(table)
+    assert result.fit.gain["y"] == pytest.approx(-0.5, abs=0.15)
+    assert any("worse than if it ignored" in finding for finding in result.findings)

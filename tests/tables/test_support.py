@@ -61,3 +61,14 @@ def test_poor_overlap_warns_unless_nothing_changes(rng, assign):
 def test_ordinary_queries_are_quiet(rng, assign, graph):
     model, data = study(rng, assign, graph)
     assert (model.counterfactual(data, {"t": 1}).t == 1).all()
+
+
+def test_an_atom_that_such_rows_never_reach_is_poor_overlap():
+    rng = np.random.default_rng(0)
+    smoked = rng.integers(1, 41, 3000)
+    change = np.where((smoked >= 20) & (rng.random(3000) < 0.3), -20, np.round(rng.normal(0, 8, 3000)))
+    table = pd.DataFrame({"smoked": smoked, "change": change, "y": 0.1 * smoked + rng.normal(size=3000)})
+    scm = cnf.fit(table, [("smoked", "change"), ("smoked", "y"), ("change", "y")], progress=False)
+    scm.counterfactual(table[table.smoked > 25], {"change": -20})
+    with pytest.warns(cnf.CausalWarning, match="Poor overlap"):
+        scm.counterfactual(table[table.smoked < 12], {"change": -20})
