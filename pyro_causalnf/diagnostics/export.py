@@ -16,9 +16,9 @@ from pyro_causalnf.tables.columns import LabelledColumn
 from pyro_causalnf.tables.frames import to_pandas
 from pyro_causalnf.tables.interventions import keeping_noise
 from pyro_causalnf.tables.posteriors import private_copy, weight_steps
+from pyro_causalnf.tables.roots import tied_noise
 from pyro_causalnf.tables.rowwise import whole_number
 from pyro_causalnf.uncertainty import Laplace, flat_weights
-from pyro_causalnf.tables.roots import tied_noise
 
 __all__ = ["to_arviz"]
 

@@ -2,11 +2,11 @@ import numpy as np
 import pandas as pd
 import pyro.distributions as dist
 import pytest
+from pyro.distributions import Normal
 from scipy import stats
 
 import pyro_causalnf as cnf
 from pyro_causalnf.diagnostics.checks.smooth_tests import association, basis, uniformity
-from pyro.distributions import Normal
 
 CHAIN = [("a", "b"), ("b", "c")]
 
