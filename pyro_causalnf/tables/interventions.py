@@ -1,4 +1,4 @@
-"""Read `do=` in a table's own terms, and restate it for the tensor sweeps."""
+"""Read `do=` in a table's own terms, and restate it in codes and tensors."""
 
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, replace
@@ -58,7 +58,7 @@ def keeping_noise(schema: Schema, do: Mapping[str, Intervention]) -> dict[str, I
 def _read(column: Column, given: Any, index: pd.Index, device: torch.device, by_label: bool) -> Intervention:
     what = f"do[{column.label!r}]"
     if isinstance(given, Mapping):
-        return _lottery(column, given, device)
+        return _distribution_over(column, given, device)
     if isinstance(given, Distribution):
         if not isinstance(column, NumericColumn) and column.kind != "binary":
             raise TypeError(f"Give the distribution of {what} as a dict from levels to their probabilities.")
@@ -115,7 +115,7 @@ def _is_per_row(given: Any) -> bool:
     return is_list_like(given) and getattr(given, "ndim", 1) > 0
 
 
-def _lottery(column: Column, chances: Mapping[Hashable, float], device: torch.device) -> Distribution:
+def _distribution_over(column: Column, chances: Mapping[Hashable, float], device: torch.device) -> Distribution:
     probs = torch.tensor(list(chances.values()), dtype=torch.float64, device=device)
     if not (probs >= 0).all() or abs(probs.sum() - 1) > 1e-6:
         raise ValueError(f"The probabilities in do[{column.label!r}] must be at least 0 and add up to 1.")

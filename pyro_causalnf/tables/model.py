@@ -22,7 +22,7 @@ from pyro_causalnf.tables.support import CHECKED_ROWS, rows_to_check, warn_if_im
 
 __all__ = ["TableModel"]
 
-_CHUNK_CELLS = 2**24
+_CHUNK_CELLS = 2**24  # 128 MB of float64
 _CHUNK_ROWS = 2**17
 # A GPU needs long chunks to hide the time it takes to launch each step.
 _GPU_FACTOR = 8
@@ -48,7 +48,14 @@ class TableModel(StructuralModel):
 
     @property
     def kinds(self) -> dict[Hashable, str]:
-        """Each column's kind, as inferred or given."""
+        """Each column's kind, as inferred or given.
+
+        >>> import pyro_causalnf as cnf
+        >>> table = pd.DataFrame({"answer": ["yes", "no"] * 10})
+        >>> scm = cnf.fit(table, cnf.CausalGraph(nodes=["answer"]), progress=False)
+        >>> scm.kinds
+        {'answer': 'binary'}
+        """
         return {column.label: column.kind for column in self.schema.columns.values()}
 
     def replace(self, name: str, mechanism: Mechanism | Equation, domain: Domain | None = None) -> Self:
@@ -79,17 +86,47 @@ class TableModel(StructuralModel):
         return model
 
     def encode(self, data: Table) -> dict[str, Tensor]:
-        """Turn a table into the values of the Pyro model's sites. Missing cells and absent columns become NaN."""
+        """Turn a table into the values of the Pyro model's sites.
+
+        Returns:
+            A float64 tensor per node, with NaN for missing cells and absent columns.
+
+        >>> import pyro_causalnf as cnf
+        >>> table = pd.DataFrame({"answer": ["yes", "no"] * 10})
+        >>> scm = cnf.fit(table, cnf.CausalGraph(nodes=["answer"]), progress=False)
+        >>> scm.encode(table[:2])
+        {'answer': tensor([1., 0.], dtype=torch.float64)}
+        """
         values = self.schema.encode(self.schema.find(to_pandas(data)), self.device)
         warn_if_impossible(self.schema.columns, values)
         return values
 
     def decode(self, values: Mapping[str, Tensor], index: pd.Index | None = None) -> pd.DataFrame:
-        """Turn the values of some or all of the Pyro model's sites, one per row, into a pandas frame."""
+        """Turn the values of some or all of the Pyro model's sites, one per row, into a table.
+
+        Returns:
+            A pandas frame with the fitted names and dtypes.
+
+        >>> import pyro_causalnf as cnf
+        >>> table = pd.DataFrame({"answer": ["yes", "no"] * 10})
+        >>> scm = cnf.fit(table, cnf.CausalGraph(nodes=["answer"]), progress=False)
+        >>> scm.decode({"answer": torch.tensor([0, 1])}).answer.tolist()
+        ['no', 'yes']
+        """
         return self.schema.decode({node: value.reshape(-1).double() for node, value in values.items()}, index)
 
     def encode_do(self, do: Do | None, data: Table) -> dict[str, Intervention]:
-        """Turn the `do` of a table query on `data` into one for the handlers and the tensor sweeps."""
+        """Translate the `do` of a table query on `data`.
+
+        Returns:
+            The same interventions in codes and tensors, as the handlers take them.
+
+        >>> import pyro_causalnf as cnf
+        >>> table = pd.DataFrame({"answer": ["yes", "no"] * 10})
+        >>> scm = cnf.fit(table, cnf.CausalGraph(nodes=["answer"]), progress=False)
+        >>> scm.encode_do({"answer": "yes"}, table)
+        {'answer': tensor(1., dtype=torch.float64)}
+        """
         return read_do(self.schema, do, to_pandas(data).index, self.device)
 
     def dataset(self, data: Table, weights: Any = None, intervened: Any = None, counts: Any = None) -> Observations:
@@ -126,7 +163,17 @@ class TableModel(StructuralModel):
         return chunks(count, size if self.device.type == "cpu" else size * _GPU_FACTOR)
 
     def summary(self) -> pd.DataFrame:
-        """Tabulate, per node, the kind and values that were inferred and the mechanism that was chosen."""
+        """Tabulate what was inferred and chosen for each node.
+
+        Returns:
+            A pandas frame with a row per node, and the columns `kind`, `values`, `parents` and `mechanism`.
+
+        >>> import pyro_causalnf as cnf
+        >>> table = pd.DataFrame({"answer": ["yes", "no"] * 10})
+        >>> scm = cnf.fit(table, cnf.CausalGraph(nodes=["answer"]), progress=False)
+        >>> scm.summary().loc["answer", "values"]
+        "'no', 'yes'"
+        """
         return pd.DataFrame(map(self._describe, self.nodes), self.schema.labels(self.nodes), _SUMMARY)
 
     def __repr__(self) -> str:

@@ -26,7 +26,18 @@ FORMAT_VERSION = 1
 def save(model: TableModel, path: str | os.PathLike[str]) -> None:
     """Write the model to one file, which `cnf.load` reads back.
 
-    The file holds no training rows and no pickled code. It replaces what was at `path` only once it is complete.
+    The file holds no training rows and no pickled code. It replaces what was at `path` only once it is complete,
+    and keeps that file's permissions.
+
+    Raises:
+        TypeError: A mechanism is hand-written, or a label is not text, a number or an interval.
+
+    >>> import pandas as pd, pyro_causalnf as cnf, tempfile
+    >>> scm = cnf.fit(pd.DataFrame({"answer": ["yes", "no"] * 10}), cnf.CausalGraph(nodes=["answer"]), progress=False)
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     scm.save(f"{folder}/model.safetensors")
+    ...     cnf.load(f"{folder}/model.safetensors").kinds
+    {'answer': 'binary'}
     """
     mechanisms, tensors = [], dict[str, Tensor]()
     for position, node in enumerate(model.nodes):

@@ -14,7 +14,7 @@ from pyro_causalnf.tables.columns.base import Cells, Column
 
 __all__ = ["NumericColumn", "is_whole", "number_dtype", "to_numbers"]
 
-MAX_MAGNITUDE = 1e100
+MAX_MAGNITUDE = 1e100  # so that squares and cubes stay finite
 _LEVEL_TOLERANCE = 2e-7  # lets 0.1 name the level that float32 stored
 
 
