@@ -78,10 +78,10 @@ def test_samples_and_counterfactuals_stay_inside_and_new_rows_are_possible(rng):
     assert np.isfinite(model.log_prob(pd.DataFrame({"x": [-2.0, 2.0], "y": [2 + 1e-6, 5 - 1e-6]}))).all()
 
 
-@pytest.mark.parametrize("slope", [0.5, 2, 20])
-def test_bounded_noise_still_extrapolates(rng, slope):
+@pytest.mark.parametrize(("start", "slope"), [(30, 0.5), (30, 2), (30, 20), (0, 2)])
+def test_bounded_noise_still_extrapolates(rng, start, slope):
     x = rng.random(N)
-    model = cnf.fit(pd.DataFrame({"x": x, "y": 30 + slope * x + 2 * rng.random(N)}), EDGE, progress=False)
+    model = cnf.fit(pd.DataFrame({"x": x, "y": start + slope * x + 2 * rng.random(N)}), EDGE, progress=False)
     for far in (-1.0, 5.0):
         with pytest.warns(cnf.CausalWarning, match="extrapolation"):
-            assert model.sample(2000, {"x": far}, seed=0).y.mean() == pytest.approx(31 + slope * far, abs=0.4)
+            assert model.sample(2000, {"x": far}, seed=0).y.mean() == pytest.approx(start + 1 + slope * far, abs=0.4)

@@ -23,10 +23,15 @@ _MOST_ROWS = 4000
 _MOST_PAIRED_INPUTS = 8
 # If an edge does not depend on a parent, any third of the rows holds one of the ten nearest it, 98 times in 100.
 _EDGE_ROWS = 10
+# In interquartile ranges. The tail of a uniform is 0.19 long, and that of a normal 0.96.
+_SHORT_TAIL = 0.35
 
 
 def with_edges(domain: Domain, values: np.ndarray, parents: Iterable[np.ndarray], repeats: np.ndarray) -> Domain:
-    """Tighten a domain without levels to the edges that its values show. Row `i` stands for `repeats[i]` rows."""
+    """Give a domain without levels the edges that its values show, and drop bounds that only its noise has.
+
+    Row `i` stands for `repeats[i]` rows.
+    """
     present = ~np.isnan(values) & (repeats > 0)
     distinct, positions = np.unique(values[present], return_inverse=True)
     counts = np.bincount(positions, repeats[present])
@@ -37,13 +42,17 @@ def with_edges(domain: Domain, values: np.ndarray, parents: Iterable[np.ndarray]
         # An upper edge is the lower edge of the negated values.
         rising, tally = sign * distinct[::sign], counts[::sign]
         edge = _round_edge(rising, tally, domain.kind == "integer")
-        if edge is None or edge <= sign * bounds[side]:
+        is_tighter = edge is not None and edge > sign * bounds[side]
+        if not is_tighter and not -math.inf < sign * bounds[side] < rising[0]:
             continue
-        parents = list(parents)  # read only now, since few columns get this far
-        if _stays(sign * values, parents, repeats):
+        parents = list(parents)  # read only now, since most columns never get this far
+        rows = _Regression(sign * values, parents, repeats) if parents else None
+        if edge is not None and is_tighter and (rows is None or rows.edge_stays()):
             bounds[side] = sign * edge + 0.0
             if domain.kind == "continuous" and edge == rising[0]:
                 atoms.add(bounds[side])  # a density leaves no room for a value on its bound
+        elif rows is not None and sign * bounds[side] < rising[0] and rows.has_bounded_noise():
+            bounds[side] = -sign * math.inf
     return replace(domain, lower=bounds[0], upper=bounds[1], atoms=tuple(sorted(atoms)))
 
 
@@ -93,33 +102,47 @@ def _log_likelihood_ratio(distances: np.ndarray) -> float:
     return len(shares) * (math.log(power) - 1 + 1 / power - normal.max())
 
 
-def _stays(values: np.ndarray, parents: Sequence[np.ndarray], repeats: np.ndarray) -> bool:
-    """Whether the lower edge belongs to the column. If it moves with the parents, it is only that of the noise."""
-    if not parents:
-        return True
-    table = np.array([*parents, values])
-    order = np.lexsort(table)
-    order = order[~np.isnan(table).any(0)[order]]
-    if (total := repeats[order].sum()) < 4 * _NEAREST_ROWS:
-        return False
-    ranks = np.linspace(0, total - 1, int(min(total, _MOST_ROWS)))
-    *inputs, values = table[:, order[np.searchsorted(repeats[order].cumsum(), ranks, "right")]]
-    predicted = _predicted(inputs, values)
-    # The rows are in rising order of value, so the first ones are at the edge.
-    if all(third[:_EDGE_ROWS].any() for column in (predicted, *inputs) for third in _outer_thirds(column)):
-        return True
-    return any(_is_squeezed(values, predicted, share) for share in (1 / 8, 1 / 3))
+class _Regression:
+    """Evenly spaced complete rows, in rising order of value, and what their parents predict."""
 
+    def __init__(self, values: np.ndarray, parents: Sequence[np.ndarray], repeats: np.ndarray) -> None:
+        # Any mix of the parents breaks ties in a way that the order of the rows cannot affect.
+        mix = sum((parent * math.sqrt(2 + at) for at, parent in enumerate(parents)), np.zeros_like(values))
+        order = np.lexsort([mix, values])
+        order = order[~np.isnan(mix + values)[order]]
+        total = repeats[order].sum()
+        ranks = np.linspace(0, total - 1, int(min(total, _MOST_ROWS)))
+        rows = order[np.searchsorted(repeats[order].cumsum(), ranks, "right")]
+        self.values, self.inputs = values[rows], [parent[rows] for parent in parents]
+        self.are_enough = len(rows) >= 8 * _NEAREST_ROWS
+        self.predicted = _predicted(self.inputs, self.values) if self.are_enough else self.values
 
-def _is_squeezed(values: np.ndarray, predicted: np.ndarray, share: float) -> bool:
-    """Whether, from the `share` of rows predicted lowest to the next, the edge moves under half as far as the mean."""
-    is_low = predicted <= np.quantile(predicted, share)
-    if is_low.all():
-        return False
-    is_next = ~is_low & (predicted <= np.quantile(predicted[~is_low], share / (1 - share)))
-    low, higher = values[is_low], values[is_next]
-    error = math.sqrt(low.var() / len(low) + higher.var() / len(higher))
-    return bool(np.quantile(higher, 0.02) - np.quantile(low, 0.02) < (higher.mean() - low.mean() - 4 * error) / 2)
+    def edge_stays(self) -> bool:
+        """Whether rows of all sorts reach the lower edge, or it moves under half as far as their mean."""
+        if not self.are_enough:
+            return False
+        at_edge = self.values <= self.values[_EDGE_ROWS - 1]
+        thirds = (third for column in (self.predicted, *self.inputs) for third in _outer_thirds(column))
+        shifts = map(self._shifts, (1 / 8, 1 / 3))
+        return all(third[at_edge].any() for third in thirds) or any(edge < mean / 2 for edge, mean in shifts)
+
+    def has_bounded_noise(self) -> bool:
+        """Whether the lower edge moves with the mean, and the residuals have next to no lower tail."""
+        if not self.are_enough:
+            return False
+        edge, mean = self._shifts(1 / 3)
+        end, tenth, lower, upper = np.quantile(self.values - self.predicted, [0.005, 0.1, 0.25, 0.75])
+        return 0 < 0.8 * mean < edge and tenth - end < _SHORT_TAIL * (upper - lower)
+
+    def _shifts(self, share: float) -> tuple[float, float]:
+        """From the `share` of rows predicted lowest to the next: how far the edge moves, and the mean at least."""
+        is_low = self.predicted <= np.quantile(self.predicted, share)
+        if is_low.all():
+            return 0, 0
+        is_next = ~is_low & (self.predicted <= np.quantile(self.predicted[~is_low], share / (1 - share)))
+        low, higher = self.values[is_low], self.values[is_next]
+        error = math.sqrt(low.var() / len(low) + higher.var() / len(higher))
+        return np.quantile(higher, 0.02) - np.quantile(low, 0.02), higher.mean() - low.mean() - 4 * error
 
 
 def _outer_thirds(column: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
