@@ -16,6 +16,7 @@ nav:
       - saving.md
       - scaling.md
   - With Pyro:
+      - learners.md
       - handlers.md
       - flows.md
       - migrating.md

@@ -53,7 +53,6 @@ TOOLS = ["build", "mkdocs", "mkdocstrings[python]", "mypy", "ruff"]
 
 setup(
     name="pyro-causalnf",
-    version="0.1.0",
     description="Causal normalizing flows for Pyro: interventions and counterfactuals from a table and a graph",
     long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",

@@ -11,6 +11,8 @@ from pyro_causalnf.mechanisms import Domain, Mechanism
 from pyro_causalnf.model import FlowSCM, fit, load
 from pyro_causalnf.scm import StructuralModel
 
+__version__ = "0.2.0.dev0"
+
 __all__ = [
     "CAREFL",
     "CausalFlow",

@@ -13,7 +13,13 @@ _PACKAGE = str(Path(__file__).parent)
 
 
 class CausalWarning(UserWarning):
-    """An answer was given, but there is a reason to doubt it."""
+    """An answer was given, but there is a reason to doubt it.
+
+    >>> with warnings.catch_warnings(action="error", category=CausalWarning):  # makes doubts fatal
+    ...     warn("Poor overlap.")
+    Traceback (most recent call last):
+    pyro_causalnf.errors.CausalWarning: Poor overlap.
+    """
 
 
 def warn(message: str) -> None:

@@ -31,6 +31,13 @@ class FlowSCM(TableModel):
     """A structural causal model learnt from a table. Get one from `fit` or `load`.
 
     Its methods take and return tables. Calling it runs it as a Pyro model, with one sample site per node.
+
+    >>> import numpy as np, pandas as pd, pyro_causalnf as cnf
+    >>> t, noise = np.random.default_rng(0).normal(size=(2, 1000))
+    >>> df = pd.DataFrame({"t": t, "y": 2 * t + noise})
+    >>> scm = cnf.fit(df, [("t", "y")], progress=False)
+    >>> scm.sample(3, do={"t": 1.0}).shape, sorted(scm())
+    ((3, 2), ['t', 'y'])
     """
 
     sample = queries.sample
@@ -97,6 +104,9 @@ def fit(
             rows, or all pass the same Parquet path.
         n_jobs: The most cores that the search uses, or -1 for all. The default is `torch.get_num_threads()`.
 
+    Returns:
+        A `FlowSCM`: a causal normalizing flow (Javaloy, Sánchez-Martín and Valera, 2023) with a mechanism per node.
+
     >>> import numpy as np, pandas as pd
     >>> x, noise = np.random.default_rng(0).normal(size=(2, 500))
     >>> scm = fit(pd.DataFrame({"x": x, "y": 2 * x + noise}), [("x", "y")], progress=False)
@@ -128,8 +138,21 @@ def fit(
 def load(path: str | os.PathLike[str], *, device: torch.device | str = "cpu") -> FlowSCM:
     """Read a model that `FlowSCM.save` wrote. Nothing in the file is executed.
 
+    Returns:
+        The `FlowSCM`, on `device`.
+
     Raises:
         ValueError: The file is truncated, damaged, of another kind, or from a newer release.
+
+    >>> import numpy as np, pandas as pd, pyro_causalnf as cnf
+    >>> t, noise = np.random.default_rng(0).normal(size=(2, 1000))
+    >>> df = pd.DataFrame({"t": t, "y": 2 * t + noise})
+    >>> scm = cnf.fit(df, [("t", "y")], progress=False)
+    >>> from tempfile import TemporaryDirectory
+    >>> with TemporaryDirectory() as folder:
+    ...     scm.save(f"{folder}/model.safetensors")
+    ...     load(f"{folder}/model.safetensors").nodes
+    ('t', 'y')
     """
     return _ready(FlowSCM(*storage.read_parts(path)), device)
 

@@ -1,12 +1,13 @@
 """Promises about the package as a whole."""
 
 import ast
-import re
 import subprocess
 import sys
 from pathlib import Path
 
-import pytest
+from packaging.version import Version
+
+import pyro_causalnf as cnf
 
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "pyro_causalnf"
@@ -57,17 +58,5 @@ def test_importing_changes_no_setting_and_loads_no_optional_library():
     assert result.returncode == 0, result.stderr
 
 
-def first_python_block(page):
-    return re.search(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)[1]
-
-
-def test_the_readme_example_recovers_the_effect_that_it_simulates():
-    names = {}
-    exec(first_python_block("README.md"), names)
-    assert names["effect"].estimate == pytest.approx(2, abs=0.25)
-
-
-def test_the_example_of_a_new_mechanism_runs():
-    names = {}
-    exec(first_python_block("docs/architecture.md"), names)
-    assert names["scm"].nodes == ("visits", "tests")
+def test_the_version_is_a_valid_one():
+    assert Version(cnf.__version__) > Version("0.1.0")

@@ -53,7 +53,7 @@ def unfairness(
     num_samples: int = 100,
     seed: int | None = 0,
 ) -> Unfairness:
-    """Measure a classifier's counterfactual unfairness.
+    """Measure a classifier's counterfactual unfairness (Kusner, Loftus, Russell and Silva, 2017).
 
     With two classes and two groups, this is the mean of |P(class | row) - P(class | row, had it been in the other
     group)|. With more classes the distance is total variation. With more groups, each row counts its largest.
@@ -66,6 +66,18 @@ def unfairness(
         values: The values to set the node to. The default is its levels.
         num_samples: Counterfactual draws per row, where they are random.
         seed: Makes the draws repeatable.
+
+    Returns:
+        An `Unfairness`: the score, and each row's part in it.
+
+    >>> import pyro_causalnf as cnf
+    >>> from sklearn.linear_model import LogisticRegression
+    >>> u, v, w = np.random.default_rng(0).normal(size=(3, 500))
+    >>> df = pd.DataFrame({"group": u > 0, "pay": (u > 0) + v, "skill": w})
+    >>> scm = cnf.fit(df, cnf.CausalGraph([("group", "pay")], nodes=["skill"]), progress=False)
+    >>> hired = df.pay + df.skill > 0.5
+    >>> [scm.unfairness(LogisticRegression().fit(df[[x]], hired), df, "group").score > 0.1 for x in ("pay", "skill")]
+    [True, False]
     """
     frame, node = to_pandas(data), model.schema.node(sensitive)
     if not len(frame) or num_samples < 1:
@@ -77,8 +89,8 @@ def unfairness(
     responding = {node, *model.graph.descendants(node)}
     moving = [label for label in columns if str(label) in responding]
     model.graph.check_intervention([node], map(str, moving))
-    has_gaps = len(cells) < len(model.nodes) or any(column.hasnans for column in cells.values())
-    is_random = has_gaps or any(_is_random(model.schema.columns[other]) for other in responding - {node})
+    has_missing = len(cells) < len(model.nodes) or any(column.hasnans for column in cells.values())
+    is_random = has_missing or any(_is_random(model.schema.columns[other]) for other in responding - {node})
     draws = num_samples if is_random and moving else 1
 
     def shifts(rows: pd.DataFrame, value: Any) -> np.ndarray:

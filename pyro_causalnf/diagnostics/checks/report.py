@@ -24,6 +24,14 @@ class Checks:
         rows: How many rows were used.
         held_out: Whether they were taken to be new to the model.
         alpha: The chance of any finding if the model is right.
+
+    >>> import numpy as np, pandas as pd, pyro_causalnf as cnf
+    >>> t, noise = np.random.default_rng(0).normal(size=(2, 1000))
+    >>> df = pd.DataFrame({"t": t, "y": 2 * t + noise})
+    >>> scm = cnf.fit(df, [("t", "y")], progress=False)
+    >>> result = scm.check(df)
+    >>> result.passed, result.findings, result.to_frame().index.tolist()
+    (True, [], ['t', 'y'])
     """
 
     fit: pd.DataFrame

@@ -43,8 +43,9 @@ def attribution(
     - Sufficiency: among rows that had `versus` and no event, the chance of the event under `do`.
     - Both: among all rows, the chance of the event under `do` and none under `versus`.
 
-    No data identify these. They rest on rows keeping their noise, which makes them as small as they can be for a
-    binary outcome without mediators. The intervals do not cover that assumption.
+    These are the probabilities of causation of Pearl (1999). No data identify them.
+    They rest on rows keeping their noise, which makes them as small as they can be for a binary outcome without
+    mediators. The intervals do not cover that assumption.
 
     Args:
         do: The treatment, at values that some rows have.
@@ -52,6 +53,17 @@ def attribution(
         event: The level of the outcome to explain. For a binary outcome the default is the second level.
 
     The other arguments are those of `effect`.
+
+    Returns:
+        An `Effect` indexed by the three probabilities.
+
+    >>> import numpy as np, pandas as pd, pyro_causalnf as cnf
+    >>> t, noise = np.random.default_rng(0).normal(size=(2, 1000))
+    >>> df = pd.DataFrame({"t": t > 0, "y": noise < np.where(t > 0, 0.0, -0.67)})  # a risk of 1/2 against 1/4
+    >>> scm = cnf.fit(df, [("t", "y")], progress=False)
+    >>> necessity = scm.attribution(df, "y", do={"t": True}, versus={"t": False}).estimate["necessity"]
+    >>> bool(abs(necessity - (1 - df.y[~df.t].mean() / df.y[df.t].mean())) < 0.02)
+    True
     """
     column, level = model.schema.columns[model.schema.node(outcome)], checked_level(level)
     if event is None and column.kind != "binary":

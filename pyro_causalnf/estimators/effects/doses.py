@@ -47,6 +47,16 @@ def dose_response(
         versus: A dose whose mean is subtracted from every other.
 
     The other arguments are those of `effect`.
+
+    Returns:
+        An `Effect` indexed by dose, and then by any groups.
+
+    >>> import numpy as np, pandas as pd, pyro_causalnf as cnf
+    >>> t, noise = np.random.default_rng(0).normal(size=(2, 1000))
+    >>> df = pd.DataFrame({"t": t, "y": 2 * t + noise})
+    >>> scm = cnf.fit(df, [("t", "y")], progress=False)
+    >>> scm.dose_response(df, "y", "t", [-1, 1]).estimate.round().to_dict()
+    {-1: -2.0, 1: 2.0}
     """
     measure, level = Outcome.read(model, outcome, event), checked_level(level)
     with torch.no_grad(), seeded(seed, model.device):

@@ -30,6 +30,9 @@ class Placebo:
     Attributes:
         effects: A row per placebo, with its estimate and interval.
         level: The intervals' coverage.
+
+    >>> Placebo(pd.DataFrame({"estimate": [0.1, 0.5], "low": [-0.2, 0.2], "high": [0.4, 0.8]}), 0.95).misses
+    1
     """
 
     effects: pd.DataFrame
@@ -81,6 +84,16 @@ def placebo(
         repeats: How many placebos to try. Each costs a fit of the nodes that respond to the treatment.
 
     The other arguments are those of `effect`.
+
+    Returns:
+        A `Placebo`: each placebo's effect, and whether they are consistent with zero.
+
+    >>> import numpy as np, pandas as pd, pyro_causalnf as cnf
+    >>> t, noise = np.random.default_rng(0).normal(size=(2, 1000))
+    >>> df = pd.DataFrame({"t": t, "y": 2 * t + noise})
+    >>> scm = cnf.fit(df, [("t", "y")], progress=False)
+    >>> scm.placebo(df, "y", do={"t": 1}, versus={"t": 0}, repeats=3).passed
+    True
     """
     measure, level = Outcome.read(model, outcome, event), checked_level(level)
     with torch.no_grad(), seeded(seed, model.device):

@@ -37,6 +37,14 @@ class Effect:
         freedom: The degrees of freedom of each estimate's Student t distribution.
         bounds: Where the quantity must lie.
         arms: For a comparison of two scenarios, the outcome under each.
+
+    >>> import numpy as np, pandas as pd, pyro_causalnf as cnf
+    >>> t, noise = np.random.default_rng(0).normal(size=(2, 1000))
+    >>> df = pd.DataFrame({"t": t, "y": 2 * t + noise})
+    >>> scm = cnf.fit(df, [("t", "y")], progress=False)
+    >>> effect = scm.effect(df, "y", do={"t": 1}, versus={"t": 0})
+    >>> effect.low < 2 < effect.high, list(effect.to_frame())
+    (True, ['estimate', 'low', 'high', 'standard_error'])
     """
 
     title: str
@@ -88,7 +96,7 @@ class Effect:
             return inference_data({"posterior": {"effect": draws}}, {"effect": []}, {})
         is_nested = isinstance(self.index, pd.MultiIndex)
         dim = "_".join(str(name) for name in self.index.names if name is not None) or "row"
-        dim = f"{dim}_level" if dim in ("chain", "draw", "effect") else dim
+        dim = f"{dim}_level" if dim == "effect" else dim
         labels = [", ".join(map(str, key)) for key in self.index] if is_nested else self.index.to_numpy()
         return inference_data({"posterior": {"effect": draws}}, {"effect": [dim]}, {dim: labels})
 

@@ -36,7 +36,15 @@ _QUADRATURE_POINTS = 16
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Sensitivity(Effect):
-    """The effect at each correlation. `plots.sensitivity` draws it."""
+    """The effect at each correlation. `plots.sensitivity` draws it.
+
+    >>> import numpy as np, pandas as pd, pyro_causalnf as cnf
+    >>> t, noise = np.random.default_rng(0).normal(size=(2, 1000))
+    >>> df = pd.DataFrame({"t": t, "y": 0.6 * t + 0.8 * noise})
+    >>> scm = cnf.fit(df, [("t", "y")], progress=False)
+    >>> round(scm.sensitivity(df, "y", do={"t": 1}, versus={"t": 0}, correlations=[0, 0.5, 0.7]).tipping_point, 1)
+    0.6
+    """
 
     @property
     def tipping_point(self) -> float:
@@ -71,13 +79,24 @@ def sensitivity(
     """Estimate an average effect as a function of the correlation between the treatment's noise and the outcome's.
 
     Each correlation gives another model that fits the data equally well. At 0 the answer is `effect`'s. Elsewhere
-    that answer and its interval are shifted by the bias that such a hidden cause would bring.
+    that answer and its interval are shifted by the bias that such a hidden cause would bring. The hidden cause is a
+    Gaussian copula, as in the sensitivity analysis of Imai, Keele and Yamamoto (2010) for mediators.
 
     Args:
         do: An intervention on one numeric, binary or ordinal node.
         correlations: Between -0.9 and 0.9. The default is -0.6 to 0.6 in steps of 0.1.
 
     The other arguments are those of `effect`.
+
+    Returns:
+        A `Sensitivity`: an `Effect` indexed by correlation, with its `tipping_point`.
+
+    >>> import numpy as np, pandas as pd, pyro_causalnf as cnf
+    >>> t, noise = np.random.default_rng(0).normal(size=(2, 1000))
+    >>> df = pd.DataFrame({"t": t, "y": 2 * t + noise})
+    >>> scm = cnf.fit(df, [("t", "y")], progress=False)
+    >>> scm.sensitivity(df, "y", do={"t": 1}, versus={"t": 0}, correlations=[0, 0.7]).estimate.round().to_dict()
+    {0.0: 2.0, 0.7: 1.0}
     """
     measure, level = Outcome.read(model, outcome, event), checked_level(level)
     grid = np.arange(-6, 7) / 10 if correlations is None else np.unique(np.asarray(list(correlations), dtype=float))
