@@ -39,6 +39,9 @@ class PaperSCM:
     Attributes:
         nodes: The node names, in causal order.
         graph: The causal graph, as a NetworkX `DiGraph`.
+
+    >>> sorted(PAPER_SCMS["fork-lin"]())
+    ['x1', 'x2', 'x3', 'x4']
     """
 
     def __init__(self, targets: Sequence[str], **equations: Callable[..., TorchDistribution]) -> None:
