@@ -57,6 +57,8 @@ def broadcast(name: object, given: Sequence[int], expected: Sequence[int]) -> to
     """Broadcast the shape of a user's value with its site's."""
     if given == expected or not given:
         return torch.Size(expected)
+    if not expected:
+        return torch.Size(given)
     try:
         return torch.Size(np.broadcast_shapes(given, expected))
     except ValueError:

@@ -4,7 +4,7 @@ A draw from a latent site's prior is a draw from its posterior only if the likel
 Comparing runs sees that through `.item()`, NumPy, in-place writes and control flow, where tensors cannot be followed.
 """
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 import torch
@@ -59,12 +59,13 @@ def require_independence(run: FactualRun) -> None:
     """Raise if the likelihood of the data depends on a guess, or on random numbers drawn outside the sites."""
     if not run.is_random and (not run.latent or run.graph_rules_out_dependence()):
         return
-    points = {name: _second_point(site) for name, site in run.evidence.items()}
-    expected = _likelihoods(run, points)
+    certain = set(run.seen).difference(run.doubtful())
+    points = {name: _second_point(site) for name, site in run.evidence.items() if name not in certain}
+    expected = _likelihoods(run, points, certain)
 
     def first_change(guess: dict[str, Tensor]) -> str | None:
         other = run.rerun(guess)
-        found = _likelihoods(other, points)
+        found = _likelihoods(other, points, certain)
         names = {**expected, **found} if other.is_complete else found
         return next((name for name in names if _differ(expected.get(name), found.get(name))), None)
 
@@ -78,8 +79,9 @@ def require_independence(run: FactualRun) -> None:
             if name := first_change(guess):
                 causes = [site for site in guess if first_change({site: guess[site]}) == name] or list(guess)
                 raise ValueError(_complaint(run, name, causes))
-    for name, site in run.evidence.items():
-        require_possible(f"The data for {name!r} holds", site.value, support_of(site.distribution))
+    for name in points:
+        distribution, value, _ = run.evidence[name]
+        require_possible(f"The data for {name!r} holds", value, support_of(distribution))
 
 
 def _trials(run: FactualRun) -> Iterator[dict[str, Tensor]]:
@@ -89,8 +91,7 @@ def _trials(run: FactualRun) -> Iterator[dict[str, Tensor]]:
     ends = {name: extremes(site) for name, site in run.latent.items()}
     yield from ({name: pair[side] for name, pair in ends.items()} for side in (0, 1))
     # With no evidence after the first guess, only a branch that was not taken can hold any.
-    names = list(run.seen)
-    if not any(name in run.evidence or name in run.equations for name in names[names.index(next(iter(ends))) :]):
+    if not any(name in run.evidence or name in run.equations for name in run.doubtful()):
         return
     for chosen in halves(len(ends)):
         yield {name: pair[side] for (name, pair), side in zip(ends.items(), chosen.tolist(), strict=True)}
@@ -110,10 +111,12 @@ def _levels(distribution: Any) -> Tensor | None:
     return values if 2 < len(values) <= _MOST_LEVELS else None
 
 
-def _likelihoods(run: FactualRun, points: dict[str, Tensor]) -> dict[str, list[Tensor]]:
+def _likelihoods(run: FactualRun, points: dict[str, Tensor], certain: Container[object]) -> dict[str, list[Tensor]]:
     """Return, by site, all that a guess must leave as it is. A second point tells apart what scores the data alike."""
     found = {}
     for name, (distribution, value, known) in run.evidence.items():
+        if name in certain:
+            continue
         distribution = innermost(distribution)
         scores = [_score(distribution, point) for point in (value, points.get(name, value))]
         if isinstance(known, Tensor):

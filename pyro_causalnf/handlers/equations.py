@@ -4,13 +4,13 @@ The model is only ever run, never inspected, so f may be any code. It must be on
 """
 
 from collections.abc import Callable
-from functools import reduce
+from functools import cache, reduce
 from itertools import zip_longest
 from typing import NoReturn
 
 import torch
 from torch import Tensor
-from torch.distributions import Distribution
+from torch.distributions import Distribution, constraints
 
 from pyro_causalnf.handlers.dependence import changed_entries, draws_of, extremes, halves
 from pyro_causalnf.handlers.factual import FactualRun, SiteValue
@@ -33,7 +33,8 @@ _Function = Callable[[Tensor], Tensor]
 
 def solved(run: FactualRun) -> FactualRun:
     """Solve for each latent entry that is the only unknown of a deterministic site. Returns the run at the roots."""
-    while run.latent and run.equations and (step := _next_step(run)):
+    pending = list(run.equations)
+    while run.latent and (step := _next_step(run, pending)):
         name, unknown, entries = step
         run.query.solved[unknown] = _Equation(run, name, unknown, entries).solution()
         run = FactualRun(run.query)()
@@ -59,15 +60,21 @@ def _agrees(computed: Tensor, given: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def _next_step(run: FactualRun) -> tuple[str, str, Tensor] | None:
-    """Find a deterministic site, a latent site, and the entries of the first that depend on that latent site alone."""
-    order, ends = list(run.seen), {name: extremes(site) for name, site in run.latent.items()}
-    for name, (delta, value, known) in run.equations.items():
+def _next_step(run: FactualRun, pending: list[str]) -> tuple[str, str, Tensor] | None:
+    """Find a deterministic site, a latent site, and the entries of the first that depend on that latent site alone.
+
+    Sites that turn out to depend on no latent site leave `pending`.
+    """
+    order, ends = list(run.seen), cache(lambda unknown: extremes(run.latent[unknown]))
+    for name in [name for name in pending if name in run.equations]:
+        delta, value, known = run.equations[name]
         moved = {}
-        for unknown in (unknown for unknown in ends if order.index(unknown) < order.index(name)):
-            others = (_computed(run, name, unknown, end) for end in ends[unknown])
+        for unknown in (unknown for unknown in run.latent if order.index(unknown) < order.index(name)):
+            others = (_computed(run, name, unknown, end) for end in ends(unknown))
             changes = [changed_entries(delta.v, other) for other in others if other.shape == delta.v.shape]
             moved[unknown] = reduce(torch.logical_or, changes, torch.zeros_like(value, dtype=torch.bool))
+        if not any(entries.any() for entries in moved.values()):
+            pending.remove(name)
         for unknown, entries in moved.items():
             entries = entries & (sum(moved.values()) == 1) & (True if known is None else known)
             if entries.any():
@@ -110,6 +117,8 @@ class _Equation:
             if not self._is_elementwise():
                 self._refuse(f"its entries do not each depend on the matching entry of {self.unknown!r} alone")
             wanted = self.total(self.entries) > 0
+            if self.prior.event_shape and not (wanted.all() and support_of(self.prior) is constraints.real_vector):
+                self._refuse(f"the entries of {self.unknown!r} depend on each other")
             root, is_unique = self._enumerate() if self.prior.has_enumerate_support else self._search(wanted)
             root = torch.where(wanted, root.to(self.start.dtype), self.start)
             if self.misses(root).any():
@@ -124,7 +133,7 @@ class _Equation:
     def _is_elementwise(self) -> bool:
         """Whether moving some entries of the latent site leaves the results at all other entries as they were."""
         pairs = zip_longest(self.aligned[::-1], self.entries.shape[::-1])
-        if self.prior.event_shape or any(ours not in (None, 1, theirs) or theirs is None for ours, theirs in pairs):
+        if any(ours not in (None, 1, theirs) or theirs is None for ours, theirs in pairs):
             return False
         low, high = extremes(self.site)
         before, other = self(self.start), torch.where(self.start == low, high, low)

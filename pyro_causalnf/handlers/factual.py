@@ -1,15 +1,18 @@
 """One run of a model at the data, unseen by outer handlers."""
 
+import random
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import dropwhile
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
-from pyro.distributions import Delta, MaskedDistribution, Unit
+from pyro.distributions import Delta, MaskedDistribution, NanMaskedNormal, Unit
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
-from torch.distributions import Categorical, Distribution, Independent, constraints
+from torch.distributions import AffineTransform, Categorical, Distribution, Independent, constraints
 
 from pyro_causalnf.handlers.messengers import SiteHandler
 from pyro_causalnf.handlers.site import SITE, Message, Site, wide_dims
@@ -90,9 +93,11 @@ class FactualRun(SiteHandler):
         self._random_state = torch.get_rng_state()
 
     def __call__(self) -> "FactualRun":  # type: ignore[override]
+        states = _other_random_states()
         with suppress(_Stop), self:
             self.query.model()
             self.is_complete = True
+        self.is_random = self.is_random or states != _other_random_states()
         return self
 
     def rerun(self, guess: Mapping[str, Tensor], until: str | None = None) -> "FactualRun":
@@ -106,10 +111,14 @@ class FactualRun(SiteHandler):
             run()
         return run
 
+    def doubtful(self) -> list[str]:
+        """List the sites that a guess or a stray random number could reach."""
+        names = list(self._declared)
+        return names if self.is_random else list(dropwhile(lambda name: name not in self.latent, names))
+
     def graph_rules_out_dependence(self) -> bool:
         """Whether all sites from the first guess on belong to one model, by whose graph no evidence reads a guess."""
-        names = list(self._declared)
-        later = {name: self._declared[name] for name in names[names.index(next(iter(self.latent))) :]}
+        later = {name: self._declared[name] for name in self.doubtful()}
         if None in later.values() or len({model for model, _ in later.values()}) > 1:
             return False
         known = {id(site.value) for name, site in self.sites.items() if name not in self.latent}
@@ -122,11 +131,13 @@ class FactualRun(SiteHandler):
         name, msg["stop"] = msg["name"], True
         self._declared[name] = msg["infer"].pop(PARENTS, None)
         inner = msg["infer"].pop(SITE, None)
-        if inner is None:
+        if inner is None and not hasattr(msg["fn"], "mechanism"):
             self.is_random = self.is_random or not torch.equal(self._random_state, torch.get_rng_state())
-        elif not msg["is_observed"]:
+        if inner is not None and not msg["is_observed"]:
             msg["value"] = inner.given
         site = Site(msg, self.units)
+        if self._declared[name] is None:
+            site.distribution = _snapshot(site.distribution)
         if isinstance(msg["fn"], Unit):
             self.evidence[name] = SiteValue(msg["fn"], msg["value"], self._unmasked(msg, site))
         elif site.computed is None:
@@ -136,6 +147,9 @@ class FactualRun(SiteHandler):
             msg["value"] = self._converted(inner, self.values[name], constraints.real)
         elif name not in self.reparametrised:
             self._deterministic_site(msg, site, is_ours=inner is not None)
+        if self._declared[name] is None:
+            # The model may write to the value in place.
+            msg["value"] = msg["value"].clone()
 
     def before_reparam(self, msg: Message) -> None:
         """Hand a reparametriser the data, which it then turns into data for its own sites."""
@@ -173,7 +187,7 @@ class FactualRun(SiteHandler):
             self.evidence[name] = SiteValue(Unit(msg["fn"].log_density), delta.v.new_empty(0))
         if name in self.values:
             given = self.values[name]
-        elif given is None or _is_view(given, delta.v):
+        elif given is None or _is_view(given, site.computed):
             # A stored value matters only if it can tell of a latent site, and only if it is for these rows.
             given = supplied_value(name, replayed=False) if self.latent and not is_ours else None
             given = None if given is None else as_tensor(name, given)
@@ -195,9 +209,13 @@ class FactualRun(SiteHandler):
     def _unmasked(self, msg: Message, site: Site, distribution: Any = None) -> Any:
         """Combine all masks on a site into None, False, or a tensor that broadcasts with its value."""
         masks = [(mask, len(site.distribution.event_shape)) for mask in (msg["mask"], self.query.mask)]
+        if isinstance(msg["scale"], Tensor) and not msg["scale"].all():
+            masks.append((msg["scale"] != 0, len(site.distribution.event_shape)))
         while isinstance(distribution, MaskedDistribution | Independent):
             masks.append((getattr(distribution, "_mask", None), len(distribution.event_shape)))
             distribution = distribution.base_dist
+        if isinstance(distribution, NanMaskedNormal):
+            masks.append((~as_tensor(site.name, self.values.get(site.name, msg["value"])).isnan(), 0))
         known: Any = False if any(mask is False for mask, _ in masks) else None
         for mask, event_dim in masks:
             if isinstance(mask, Tensor):
@@ -232,7 +250,9 @@ class FactualRun(SiteHandler):
     def _pyro_post_sample(self, msg: Message) -> None:
         if site_is_subsample(msg):
             self.query.subsamples[msg["name"]] = msg["value"]
-        self._random_state = torch.get_rng_state()
+        # A learnt site with data draws nothing.
+        if msg["name"] in self.latent or not hasattr(msg["fn"], "mechanism"):
+            self._random_state = torch.get_rng_state()
 
     def _pyro_get_init_messengers(self, msg: Message) -> None:
         super()._pyro_get_init_messengers(msg)
@@ -242,7 +262,28 @@ class FactualRun(SiteHandler):
         msg["value"] = True
 
 
-def _is_view(given: Any, value: Tensor) -> bool:
+def _snapshot(item: Any) -> Any:
+    """Copy a distribution's tensors, which the model may overwrite before the noise is abducted."""
+    if isinstance(item, Tensor):
+        # An expanded tensor stays expanded, so that it takes no more memory and gives the same bits.
+        if 0 not in item.stride():
+            return item.clone()
+        return item[tuple(slice(None if step else 1) for step in item.stride())].clone().expand_as(item)
+    if type(item) is list:
+        return [_snapshot(part) for part in item]
+    if not isinstance(item, Distribution | AffineTransform):
+        return item
+    copy = object.__new__(type(item))
+    vars(copy).update({key: None if key == "_inv" else _snapshot(part) for key, part in vars(item).items()})
+    return copy
+
+
+def _other_random_states() -> tuple[object, ...]:
+    state: Any = np.random.get_state()
+    return random.getstate(), state[1].tobytes(), state[2:]
+
+
+def _is_view(given: Any, value: Any) -> bool:
     return isinstance(given, Tensor) and given.data_ptr() == value.data_ptr()
 
 

@@ -8,6 +8,7 @@ from typing import Any, Self
 import torch
 from pyro.distributions import Delta
 from pyro.poutine.condition_messenger import ConditionMessenger
+from pyro.poutine.do_messenger import DoMessenger
 from pyro.poutine.messenger import Messenger, block_messengers
 from pyro.poutine.runtime import apply_stack, get_mask
 from pyro.poutine.util import site_is_subsample
@@ -38,14 +39,16 @@ class SiteHandler(Messenger):
         self.seen: dict[Hashable, None] = {}
         self.current: Message = None
         self.outer: list[Messenger] = []
+        self.conditions: list[ConditionMessenger] = []
 
     def __enter__(self) -> Self:
         self.seen, self.outer = {}, enclosing_handlers()
+        self.conditions = [handler for handler in self.outer if isinstance(handler, ConditionMessenger)]
         return super().__enter__()
 
     def __exit__(self, *error: Any) -> None:
         super().__exit__(*error)
-        self.current, self.outer = None, []
+        self.current, self.outer, self.conditions = None, [], []
         if self.strict and error[0] is None:
             self.require_seen()
 
@@ -69,9 +72,8 @@ class SiteHandler(Messenger):
         if msg["infer"].get(_SETTLED):
             return
         msg["infer"][_SETTLED] = True
-        others = [h for h in self.outer if not (isinstance(h, ConditionMessenger) and msg["name"] in h.data)]
-        if len(others) < len(self.outer):
-            with block_messengers(lambda handler: handler not in others):
+        if holders := [handler for handler in self.conditions if msg["name"] in handler.data]:
+            with block_messengers(lambda handler: handler in holders or handler not in self.outer):
                 apply_stack(msg)
             msg["stop"] = True
 
@@ -79,8 +81,8 @@ class SiteHandler(Messenger):
         """Apply what the handlers have asked of a site so far."""
         site = msg["infer"][SITE]
         site.resolve(msg)
-        if site.fixed is not None and self.outer and not msg["infer"].get(_SETTLED):
-            if site.computed is None and not site.was_observed:
+        if site.fixed is not None and any(site.name in handler.data for handler in self.conditions):
+            if site.computed is None and not site.was_observed and not msg["infer"].get(_SETTLED):
                 site.warn_if_other(supplied_value(site.name, replayed=False))
             self.settle(msg)
 
@@ -135,11 +137,18 @@ class _Do(SiteHandler):
             if self.has_acted:
                 self._recompute(msg, computed)
         elif steps or (not msg["is_observed"] and self.scenario_dims & wide_dims(msg["fn"].batch_shape)):
+            if steps:
+                self._require_no_inner_do(msg["name"])
             site = Site.of(msg)
             site.interventions += steps
             site.shared_dims |= self.scenario_dims
             self.has_acted |= bool(steps)
             self.resolve(msg)
+
+    def _require_no_inner_do(self, name: str) -> None:
+        inner = (handler for handler in enclosing_handlers() if handler not in self.outer)
+        if any(isinstance(handler, DoMessenger) and handler.data.get(name) is not None for handler in inner):
+            raise ValueError(f"An inner poutine.do sets {name!r}, and hides that from this intervention. Use cnf.do.")
 
     def _recompute(self, msg: Message, computed: Tensor) -> None:
         """A stored value of a deterministic site, as among posterior samples, would cancel the intervention."""
@@ -169,7 +178,7 @@ class _Do(SiteHandler):
             self.has_drawn = True
             if self.differentiable and msg["infer"] is self.own_draw[0] and "_enumerate_dim" not in msg["infer"]:
                 # Gradients in the model's own parameters are the business of Pyro's inference, as without `do`.
-                inputs = inputs_of(self.own_draw[1], value)
+                inputs = inputs_of(self.own_draw[1])
                 if leaves(inputs) & self.differentiable:
                     msg["value"] = guarded(msg["name"], value, inputs)
 

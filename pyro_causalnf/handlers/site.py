@@ -100,7 +100,11 @@ class Site:
         value = (
             value if value.shape == rows + distribution.event_shape else value.expand(rows + distribution.event_shape)
         )
-        added = wide_dims(rows) - wide_dims(self.distribution.batch_shape)
+        if is_fixed and not hasattr(distribution, "mechanism") and not hasattr(distribution, "domain"):
+            # A hand-written model may write to the value in place, and it may be the user's own tensor.
+            value = value.clone()
+        batch = self.distribution.batch_shape
+        added = set() if rows == batch else wide_dims(rows) - wide_dims(batch)
         if added and self.interventions:
             natural = self.source.like(self.distribution) if self.source else self.given
             self.scenario_dims = added - (set() if natural is None else wide_dims(self._rows(natural)))
@@ -108,11 +112,7 @@ class Site:
         declared = {frame.dim for frame in msg["cond_indep_stack"]}
         frames = (CondIndepStackFrame(f"_batch{dim}", dim, rows[dim], 0) for dim in sorted(added - declared))
         msg["cond_indep_stack"] = (*frames, *msg["cond_indep_stack"])
-        msg["fn"] = (
-            Delta(value, event_dim=len(distribution.event_shape), validate_args=False).mask(False)
-            if is_fixed
-            else _expanded(distribution, rows)
-        )
+        msg["fn"] = _unscored(value, len(distribution.event_shape)) if is_fixed else _expanded(distribution, rows)
         msg["value"], msg["is_observed"] = value, is_observed
         self.fixed = value if is_fixed else None
 
@@ -198,3 +198,8 @@ def wide_dims(shape: torch.Size) -> set[int]:
 
 def _expanded(distribution: Distribution, shape: torch.Size) -> Distribution:
     return distribution if distribution.batch_shape == shape else distribution.expand(shape)
+
+
+def _unscored(value: Tensor, event_dim: int) -> Distribution:
+    """Return a masked Delta. Its mask spares it a log-density for each row."""
+    return Delta(value, value.new_zeros(()), event_dim, validate_args=False).mask(False)

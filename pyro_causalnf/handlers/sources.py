@@ -28,7 +28,7 @@ class GivenNoise:
 
     def under(self, distribution: Distribution) -> Tensor:
         value = from_noise(distribution, self.noise)
-        return guarded(self.name, value, inputs_of(distribution, value))
+        return guarded(self.name, value, inputs_of(distribution))
 
     def like(self, distribution: Distribution) -> Tensor:
         return from_noise(distribution, self.noise)

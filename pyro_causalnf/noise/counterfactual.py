@@ -67,7 +67,7 @@ class Factual:
         if recomputed.requires_grad:
             factual = factual.detach() + (recomputed - recomputed.detach())
         value = torch.where(unchanged, factual, recomputed)
-        inputs = inputs_of(new, value)
+        inputs = inputs_of(new)
         # If nothing reaches the node, it keeps its value whatever its weights are.
         if inputs and unchanged.all() and self.is_same(new) and not self._has_new_inputs(inputs):
             return value

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from functools import cached_property, reduce
 from typing import Any, ClassVar
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -11,6 +12,9 @@ from torch import Tensor
 from torch.distributions import constraints
 
 __all__ = ["Deferred"]
+
+# Saves a query one evaluation of each mechanism that it does not reach.
+_EXAMPLES: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
 
 class Deferred(TorchDistribution):
@@ -35,8 +39,8 @@ class Deferred(TorchDistribution):
     @cached_property
     def _batch_shape(self) -> torch.Size:  # type: ignore[override]
         # NumPy's, because torch's takes a third of a second to import sympy.
-        shapes = (value.shape[: self._batch_dims(name)] for name, value in self.parents.items())
-        return torch.Size(np.broadcast_shapes(tuple(self._rows), *shapes))
+        shapes = {tuple(self._rows), *(x.shape[: self._batch_dims(name)] for name, x in self.parents.items())} - {()}
+        return torch.Size(shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes))
 
     @cached_property
     def base_dist(self) -> TorchDistribution:
@@ -50,7 +54,21 @@ class Deferred(TorchDistribution):
         """The distribution at one row: enough for its support and the distribution of its noise."""
         if self.batch_shape.numel() == 1:
             return self.base_dist
-        return self.mechanism({name: x[(slice(1),) * self._batch_dims(name)] for name, x in self.parents.items()})
+        return self.mechanism(self._first_parents())
+
+    @cached_property
+    def example(self) -> TorchDistribution:
+        """A distribution with the same support, dtype and device. A learnt mechanism's depend on no parent."""
+        mechanism = self.mechanism
+        weight, key, example = _EXAMPLES.get(mechanism, (None, None, None))
+        if weight is None or key != (weight.dtype, weight.device, id(mechanism.domain)):
+            weight = next(mechanism.parameters(), None) if mechanism.support_is_inferred else None
+            if weight is None:
+                return self.first_row
+            with torch.no_grad():
+                example = mechanism({name: x.clone() for name, x in self._first_parents().items()})
+            _EXAMPLES[mechanism] = weight, (weight.dtype, weight.device, id(mechanism.domain)), example
+        return example
 
     def same_parents(self, other: "Deferred") -> Tensor | None:
         """Mark the rows whose parents equal the other's. Returns None if they are the very same tensors."""
@@ -69,7 +87,7 @@ class Deferred(TorchDistribution):
 
     @property
     def support(self) -> constraints.Constraint | None:
-        return self.first_row.support
+        return self.example.support
 
     def expand(self, batch_shape: Sequence[int], _instance: None = None) -> "Deferred":
         if batch_shape == self.batch_shape:
@@ -87,6 +105,9 @@ class Deferred(TorchDistribution):
 
     def log_prob(self, value: Tensor) -> Tensor:
         return self.base_dist.log_prob(value)
+
+    def _first_parents(self) -> dict[str, Tensor]:
+        return {name: x[(slice(1),) * self._batch_dims(name)] for name, x in self.parents.items()}
 
     def _batch_dims(self, parent: str) -> int:
         return self.parents[parent].dim() - self._event_dims.get(parent, 0)

@@ -8,26 +8,23 @@ from collections.abc import Callable, Iterable
 from typing import Any, NoReturn, TypeAlias
 
 import torch
-from torch import Tensor
-from torch.distributions import Distribution
+from torch import Tensor, nn
 
-__all__ = ["guarded", "guarded_like", "inputs_of", "leaves"]
+__all__ = ["guarded", "guarded_like", "inputs_of", "is_guarded", "leaves"]
 
 _Steps: TypeAlias = dict[str, list[Tensor]]
 """By discrete node, the differentiable tensors that decide its value."""
 
+_PLAIN = frozenset({bool, int, float, str, type(None), torch.Size})
 
-def inputs_of(distribution: Any, value: Tensor) -> list[Tensor]:
+
+def inputs_of(distribution: Any) -> list[Tensor]:
     """List the differentiable tensors that decide a discrete value. For any other value the list is empty."""
-    if not torch.is_grad_enabled():
+    if not torch.is_grad_enabled() or not _has_steps(distribution):
         return []
-    if (mechanism := getattr(distribution, "mechanism", None)) and mechanism.is_pure:
-        # A point mass leaves the value continuous in its noise.
-        has_steps = mechanism.domain.kind != "continuous"
-        tensors = (*distribution.parents.values(), *mechanism.parameters()) if has_steps else ()
-    else:
-        tensors = (distribution.log_prob(value),) if _has_steps(distribution) else ()
-    return [tensor for tensor in tensors if tensor.requires_grad]
+    # A deferred distribution that was never computed holds its mechanism and its parents instead.
+    is_deferred = hasattr(distribution, "mechanism")
+    return _differentiable(vars(distribution).get("base_dist", distribution) if is_deferred else distribution, set())
 
 
 def leaves(tensors: Iterable[Tensor]) -> set[Tensor]:
@@ -47,18 +44,38 @@ def guarded(name: str, value: Tensor, inputs: list[Tensor]) -> Tensor:
     return _Discrete.wrap(value, {name: inputs}) if inputs else value
 
 
+def is_guarded(value: Tensor) -> bool:
+    return type(value) is _Discrete
+
+
 def guarded_like(value: Tensor, parents: Iterable[Any]) -> Tensor:
     """Pass the parents' guards on to a value. Its mechanism may have read them where autograd does not follow."""
-    steps = {name: inputs for parent in parents if type(parent) is _Discrete for name, inputs in parent.steps.items()}
+    steps = {name: inputs for parent in parents if is_guarded(parent) for name, inputs in parent.steps.items()}
     return _attach(value, steps) if steps else value
 
 
-def _has_steps(distribution: Distribution) -> bool:
-    inner = getattr(distribution, "base_dist", None)
-    if inner is not None:
-        return _has_steps(inner)
-    if hasattr(distribution, "domain"):
-        return distribution.domain.kind != "continuous"
+def _differentiable(item: Any, seen: set[int]) -> list[Tensor]:
+    """Find the tensors that an object holds and that require a gradient. It is far quicker than a `log_prob`."""
+    if isinstance(item, Tensor):
+        return [item] if item.requires_grad else []
+    if id(item) in seen:
+        return []
+    seen.add(id(item))
+    if isinstance(item, nn.Module):
+        item = (*item._parameters.values(), *item._modules.values())
+    elif not isinstance(item, list | tuple):
+        item = (item if isinstance(item, dict) else getattr(item, "__dict__", {})).values()
+    return [tensor for part in item if type(part) not in _PLAIN for tensor in _differentiable(part, seen)]
+
+
+def _has_steps(distribution: Any) -> bool:
+    mechanism = getattr(distribution, "mechanism", None)
+    domain = mechanism.domain if mechanism and mechanism.support_is_inferred else getattr(distribution, "domain", None)
+    if domain is not None:
+        # A point mass leaves a learnt value continuous in its noise.
+        return domain.kind != "continuous"
+    if hasattr(distribution, "base_dist"):
+        return _has_steps(distribution.base_dist)
     try:
         return not distribution.has_rsample and bool(getattr(distribution.support, "is_discrete", False))
     except NotImplementedError:
@@ -88,7 +105,7 @@ class _Refusal(torch.autograd.Function):
 
 
 def _attach(value: Tensor, steps: _Steps) -> Tensor:
-    if type(value) is _Discrete or not value.is_floating_point():
+    if is_guarded(value) or not value.is_floating_point():
         return _Discrete.wrap(value, steps)
     return value + _Refusal.apply(steps, value.detach(), *(tensor for inputs in steps.values() for tensor in inputs))
 

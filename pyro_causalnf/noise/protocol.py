@@ -34,8 +34,6 @@ def _no_rule(distribution: Distribution, reason: str = "") -> NoReturn:
 def _acts_as(family: Any, distribution: Any) -> bool:
     """Whether an instance of a subclass samples and scores as its family does."""
     own = type(distribution)
-    if own.sample is family.sample and own.rsample is family.rsample and own.log_prob is family.log_prob:
-        return True
     shape = torch.Size([max(1, _TRIAL_VALUES // max(1, distribution.batch_shape.numel()))])
     # A family's default `sample` would call the subclass's `rsample`.
     draw = family.rsample if family.sample is Distribution.sample else family.sample
@@ -54,10 +52,17 @@ def _rule(default: Callable[..., Tensor]) -> "functools._SingleDispatchCallable[
     """`singledispatch`, except that a subclass with another distribution inherits nothing."""
     generic = functools.singledispatch(default)
 
+    @functools.lru_cache(maxsize=1024)
+    def lookup(cls: type, _registered: int) -> tuple[type, bool]:
+        """Return the family whose rule a class would get, and whether the class overrides what defines it."""
+        family = next(base for base in cls.__mro__ if base in generic.registry)
+        methods = () if family in (object, StructuralDistribution) else ("sample", "rsample", "log_prob")
+        return family, any(getattr(cls, name, None) is not getattr(family, name, None) for name in methods)
+
     @functools.wraps(generic)
-    def checked(distribution: Distribution, argument: Any) -> Tensor:
-        family = next(cls for cls in type(distribution).__mro__ if cls in generic.registry)
-        if family not in (object, StructuralDistribution) and not _acts_as(family, distribution):
+    def checked(distribution: Any, argument: Any) -> Tensor:
+        family, overrides = lookup(distribution.__class__, len(generic.registry))
+        if overrides and not _acts_as(family, distribution):
             _no_rule(distribution, f", which does not sample and score as a {family.__name__} does")
         return generic.registry[family](distribution, argument)
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from pyro.contrib.zuko import ZukoToPyro
 from pyro.distributions import Delta, FoldedDistribution, MaskedDistribution
@@ -38,11 +39,12 @@ def innermost(distribution: Any) -> Distribution:
 
 def representative(distribution: Any) -> Distribution:
     """Return an unwrapped distribution of the same family and support, without computing a deferred one in full."""
-    return unwrapped(distribution.first_row if isinstance(distribution, Deferred) else distribution)
+    return unwrapped(distribution.example if isinstance(distribution, Deferred) else distribution)
 
 
 def _spread(distribution: Distribution, value: Tensor) -> Tensor:
-    return value.expand(torch.broadcast_shapes(value.shape, distribution.batch_shape + distribution.event_shape))
+    shape = distribution.batch_shape + distribution.event_shape
+    return value if value.shape == shape else value.expand(np.broadcast_shapes(value.shape, shape))
 
 
 for _wrapper in (*WRAPPERS, ZukoToPyro):

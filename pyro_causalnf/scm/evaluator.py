@@ -10,7 +10,7 @@ from torch.distributions import Distribution
 from pyro_causalnf.interventions import Intervention, intervened_value, is_function
 from pyro_causalnf.mechanisms import Values
 from pyro_causalnf.noise import Factual, from_noise
-from pyro_causalnf.noise.gradients import guarded, guarded_like, inputs_of
+from pyro_causalnf.noise.gradients import guarded, guarded_like, inputs_of, is_guarded
 
 if TYPE_CHECKING:
     from pyro_causalnf.scm.sweeps import MechanismGraph
@@ -29,10 +29,12 @@ def evaluate(
 ) -> dict[str, Tensor]:
     """Compute `nodes`, which are in topological order, under interventions. Other nodes keep their `start` values."""
     world, do = dict(start or {}), do or {}
+    has_guards = any(map(is_guarded, world.values()))
     for node in nodes:
         value = source(node, world, is_replaced := node in do and not is_function(do[node]))
-        if torch.is_grad_enabled() and not is_replaced:
+        if has_guards and not is_replaced:
             value = guarded_like(value, map(world.get, model.mechanism(node).parents))
+        has_guards = has_guards or is_guarded(value)
         world[node] = intervened_value(node, do[node], value, model.settable(node, world)) if node in do else value
     return world
 
@@ -44,9 +46,7 @@ def from_noises(model: "MechanismGraph", noise: Callable[[str, Distribution], Te
         distribution = model.deferred(node, world).first_row if is_replaced else model.mechanism(node)(world)
         drawn = noise(node, distribution)
         if not is_replaced:
-            value = from_noise(distribution, drawn)
-            is_learnt = model.mechanism(node).is_pure and torch.is_grad_enabled()
-            return guarded(node, value, inputs_of(model.deferred(node, world) if is_learnt else distribution, value))
+            return guarded(node, from_noise(distribution, drawn), inputs_of(distribution))
         one_row = from_noise(distribution, drawn[(slice(1),) * min(len(rows), drawn.dim())])
         return one_row.new_zeros(()).expand(rows + distribution.event_shape)
 

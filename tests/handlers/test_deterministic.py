@@ -238,3 +238,12 @@ def test_a_deterministic_site_in_a_plate_can_be_set(intervention, shape):
 def test_other_libraries_can_set_a_deterministic_site():
     query = cnf.counterfactual(regression, dict.fromkeys(["slope", "z", "t", "y"], 0.0), {})
     assert poutine.do(query, {"mean": torch.ones(3)})().tolist() == pytest.approx([1] * 3)
+
+
+def test_correlated_noise_is_solved_for_only_as_a_whole():
+    noise = dist.MultivariateNormal(torch.zeros(2), torch.tensor([[1.0, 0.5], [0.5, 1.0]]))
+    data = {"t": 1.0, "y": torch.tensor([3.0, 1.0])}
+    whole, half = (equation(lambda t, u, w=weights: t + torch.tensor(w) * u, noise) for weights in ([1, 2], [1, 0]))
+    assert cnf.counterfactual(whole, data, {"t": 2.0})()["y"].tolist() == pytest.approx([4, 2])
+    with pytest.raises(ValueError, match="entries of 'u' depend on each other"):
+        cnf.counterfactual(half, data, {"t": 2.0})()

@@ -201,3 +201,16 @@ def test_sites_of_plain_functions_are_passed_over():
 
 def test_a_site_may_be_declared_optional():
     assert cnf.do(chain, {"e": 1.0, "a": 2.0}, strict=False)()[0] == 2
+
+
+def test_an_inner_poutine_do_cannot_hide_an_intervention():
+    with pytest.raises(ValueError, match=r"inner poutine\.do sets 'b'"):
+        cnf.do(poutine.do(chain, {"b": 1.0}), {"b": 2.0})()
+
+
+def test_a_plate_needs_no_size():
+    def model():
+        with pyro.plate("rows"):
+            return pyro.sample("t", dist.Normal(torch.zeros(3), 1.0))
+
+    assert cnf.do(model, {"t": 1.0})().tolist() == [1, 1, 1]

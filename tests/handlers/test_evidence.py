@@ -1,5 +1,6 @@
 """No evidence is dropped, and nothing else is taken for evidence."""
 
+import numpy as np
 import pyro
 import pyro.distributions as dist
 import pytest
@@ -87,7 +88,9 @@ def test_what_does_not_bear_on_the_data_is_free():
     assert Predictive(query, num_samples=2)()["count"].shape == (2,)
 
 
-@pytest.mark.parametrize("noise", [lambda: torch.randn(()), lambda: torch.nn.functional.dropout(torch.rand(50)).sum()])
+@pytest.mark.parametrize(
+    "noise", [lambda: torch.randn(()), np.random.normal, lambda: torch.nn.functional.dropout(torch.rand(50)).sum()]
+)
 def test_randomness_outside_sites_is_refused(noise):
     def model():
         return pyro.sample("y", dist.Normal(pyro.sample("t", STANDARD) + noise(), 1.0))
@@ -101,6 +104,7 @@ MASKINGS = {
     "handler": lambda mean, y: poutine.mask(pyro.sample, KEPT)("y", dist.Normal(mean, 1.0), obs=y),
     "method": lambda mean, y: pyro.sample("y", dist.Normal(mean, 1.0).mask(KEPT), obs=y),
     "obs_mask": lambda mean, y: pyro.sample("y", dist.Normal(mean, 1.0), obs=y, obs_mask=KEPT),
+    "nan": lambda mean, y: pyro.sample("y", dist.NanMaskedNormal(mean, 1.0), obs=y.where(KEPT, torch.nan)),
     "entries": lambda mean, y: pyro.sample(
         "y", dist.Normal(mean[:, None], 1.0).mask(KEPT[:, None]).to_event(1), obs=y[:, None]
     )[:, 0],
@@ -176,3 +180,20 @@ def test_noise_does_not_pass_between_families_that_draw_it_differently():
     for other in (dist.Exponential(1.0), dist.HalfNormal(1.0)):
         with pytest.raises(ValueError, match="'y' is a Normal in the data"):
             query(other)
+
+
+def test_a_model_may_write_in_place():
+    def model():
+        level = torch.zeros(1)
+        level += pyro.sample("t", STANDARD)
+        for step in range(3):
+            y = pyro.sample(f"y{step}", dist.Normal(level, 1.0))
+            y *= 2
+            level[:] = y
+        return level
+
+    data = {"t": torch.tensor(0.0), "y0": torch.tensor([1.0]), "y1": torch.tensor([5.0]), "y2": torch.tensor([7.0])}
+    dose = torch.tensor([2.0])
+    assert cnf.counterfactual(model, data, {"t": 1.0})() == 22
+    assert cnf.counterfactual(model, data, {"y0": dose})() == 22
+    assert [value.item() for value in (*data.values(), dose)] == [0, 1, 5, 7, 2]
