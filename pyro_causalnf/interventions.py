@@ -10,6 +10,7 @@ from torch.distributions import Bernoulli, Categorical, Distribution, constraint
 
 from pyro_causalnf.errors import listing, warn
 from pyro_causalnf.mechanisms.domain import nearest_codes
+from pyro_causalnf.noise.gradients import guarded, guarded_like, inputs_of
 from pyro_causalnf.noise.wrappers import representative
 
 __all__ = [
@@ -82,14 +83,15 @@ def intervened_value(
     if isinstance(intervention, Distribution):
         rows = natural.shape[: natural.dim() - len(intervention.event_shape)]
         lottery = intervention.expand(broadcast(name, intervention.batch_shape, rows))
-        given: Any = lottery.rsample() if lottery.has_rsample else lottery.sample()
-    else:
-        given = intervention(natural) if is_function(intervention) else intervention
+        drawn = lottery.rsample() if lottery.has_rsample else lottery.sample()
+        return guarded(str(name), intervened_value(name, drawn, natural, allowed), inputs_of(lottery))
+    given = intervention(natural) if is_function(intervention) else intervention
     value = as_tensor(name, given, natural.device)
     shape = broadcast(name, value.shape, natural.shape)
     levels = _levels(allowed, natural.device)
     if levels is not None:
-        return _nearest_level(name, value, levels).to(natural.dtype)
+        level = guarded_like(_nearest_level(name, value, levels).to(natural.dtype), [value])
+        return guarded(str(name), level, [value] if value.requires_grad and torch.is_grad_enabled() else [])
     if natural.is_floating_point():
         value = value.to(natural.dtype)
     distribution = representative(allowed) if isinstance(allowed, Distribution) else None

@@ -107,7 +107,7 @@ class FactualRun(SiteHandler):
             return guess.get(name, self.latent[name].value) if name in self.latent else distribution.sample()
 
         run = FactualRun(self.query, choose, until)
-        with suppress(ValueError, ArithmeticError, IndexError, RuntimeError):
+        with np.errstate(all="ignore"), suppress(ValueError, ArithmeticError, IndexError, RuntimeError):
             run()
         return run
 

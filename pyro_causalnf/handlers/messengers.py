@@ -172,15 +172,21 @@ class _Do(SiteHandler):
         if site is not None:
             self.scenario_dims |= site.scenario_dims - self.row_dims
         self.row_dims |= wide_dims(value.shape[: value.dim() - len(msg["fn"].event_shape)]) - self.scenario_dims
-        if site is not None and site.interventions:
-            self.differentiable |= leaves([value] if value.requires_grad else [])
+        is_set = site is not None and bool(site.interventions)
+        if is_set and value.requires_grad:
+            self.differentiable |= leaves([value])
         elif not msg["is_observed"]:
-            self.has_drawn = True
-            if self.differentiable and msg["infer"] is self.own_draw[0] and "_enumerate_dim" not in msg["infer"]:
+            self.has_drawn |= not is_set
+            infer, distribution = self.own_draw
+            if (is_set or self.differentiable) and msg["infer"] is infer and "_enumerate_dim" not in infer:
+                inputs = inputs_of(msg["fn"] if is_set else distribution)
                 # Gradients in the model's own parameters are the business of Pyro's inference, as without `do`.
-                inputs = inputs_of(self.own_draw[1])
-                if leaves(inputs) & self.differentiable:
+                if inputs and (_is_drawn(site) or leaves(inputs) & self.differentiable):
                     msg["value"] = guarded(msg["name"], value, inputs)
+
+
+def _is_drawn(site: Site | None) -> bool:
+    return site is not None and any(isinstance(step, Distribution) for step in site.interventions)
 
 
 class _Exogenous(SiteHandler):

@@ -34,8 +34,8 @@ def evaluate(
         value = source(node, world, is_replaced := node in do and not is_function(do[node]))
         if has_guards and not is_replaced:
             value = guarded_like(value, map(world.get, model.mechanism(node).parents))
-        has_guards = has_guards or is_guarded(value)
         world[node] = intervened_value(node, do[node], value, model.settable(node, world)) if node in do else value
+        has_guards = has_guards or is_guarded(world[node])
     return world
 
 

@@ -89,3 +89,15 @@ def test_svi_trains_an_intervention_on_a_model_with_a_discrete_site(b):
     for _ in range(60):
         svi.step()
     assert pyro.param("dose") > 1
+
+
+def test_a_gradient_in_the_chance_of_a_discrete_setting_is_refused():
+    model, logit = mediated(*MEDIATORS["comparison"]), torch.zeros((), requires_grad=True)
+    scm = cnf.StructuralModel(
+        [("b", "y")], {"b": lambda _: dist.Bernoulli(0.5), "y": lambda parents: dist.Normal(parents["b"], 1.0)}
+    )
+    for setting in (dist.Bernoulli(logits=logit), logit + 1):
+        do = {"b": setting}
+        for values in (cnf.do(model, do)(), cnf.counterfactual(model, model(), do)(), scm.simulate(5, do)):
+            with pytest.raises(ValueError, match="discrete node 'b'"):
+                (values["y"].mean() + logit).backward()
