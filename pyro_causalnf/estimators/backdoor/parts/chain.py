@@ -58,8 +58,8 @@ class Chain(Part):
         Search().refit(self._own, {node: [table.rows(node, own.parents)].copy for node, own in self._own.items()})
 
     def log_prob(self, value: Tensor, context: Tensor) -> Tensor:
-        terms = self.scm.log_probs(_named(context, value))
-        return torch.stack([terms[node] for node in self._own]).sum(0)
+        columns = _named(context, value)
+        return torch.stack([own(columns).log_prob(columns[node]) for node, own in self._own.items()]).sum(0)
 
     def noise(self, value: Tensor, context: Tensor) -> Tensor:
         """Return each column's standard normal noise. An unordered category has none, and gets a fresh draw."""
