@@ -20,7 +20,7 @@ from pyro_causalnf.noise.wrappers import innermost
 __all__ = ["require_consistency", "solved"]
 
 # Where to look for a root, in standard deviations of the prior from its median. A function must be monotone on these.
-_GRID = (-1e6, -1e3, -30, -8, -4, -2.5, -1.5, -0.7, 0, 0.7, 1.5, 2.5, 4, 8, 30, 1e3, 1e6)
+_GRID = (-1e6, -1e3, -30, -8, *(quarter / 4 for quarter in range(-16, 17)), 8, 30, 1e3, 1e6)
 # A root is unique if the function moves within this many standard deviations on either side.
 _FLAT = 0.05
 # Enough for bisection alone to reach a root of 1e-40.

@@ -27,7 +27,7 @@ from pyro_causalnf.noise.gradients import guarded, inputs_of, leaves
 
 __all__ = ["SiteHandler", "do", "exogenous"]
 
-_SETTLED = "causal_settled"
+_SETTLED, _COPIED = "causal_settled", "causal_copied"
 
 
 class SiteHandler(Messenger):
@@ -90,6 +90,10 @@ class SiteHandler(Messenger):
         if site_is_subsample(msg):
             return
         self.seen[msg["name"]], self.current = None, msg
+        if msg["done"] and not msg.get(_COPIED):
+            # An inner `replay` lends the `infer` dict of its trace, which must not keep what we write.
+            msg["infer"] = {key: item for key, item in msg["infer"].items() if key not in (SITE, _SETTLED)}
+            msg[_COPIED] = True
         if isinstance(msg["fn"], Distribution):
             self.handle(msg)
         elif self.needs(msg["name"]):
@@ -109,54 +113,31 @@ class SiteHandler(Messenger):
         msg["value"] = [*(msg["value"] or []), SimpleNamespace(_process_message=self.before_reparam)]
 
 
-class _Do(SiteHandler):
+class _Editor(SiteHandler):
+    """Changes some sites. A later deterministic site follows, even if posterior samples hold a value for it."""
+
     def __enter__(self) -> Self:
-        self.scenario_dims: set[int] = set()
-        self.row_dims: set[int] = set()
-        self.has_acted = self.has_drawn = False
-        self.differentiable: set[Tensor] = set()
-        self.random_sites: list[str] = []
-        self.own_draw: Any = None
+        self.has_edited = self.has_drawn = False
+        self.left_alone: list[str] = []
         return super().__enter__()
 
-    def handle(self, msg: Message) -> None:
-        steps = [self.values[msg["name"]]] if msg["name"] in self.values else []
-        distribution = msg["infer"][SITE].distribution if SITE in msg["infer"] else msg["fn"]
-        graph = graph_of(distribution) if distribution.event_shape else None
-        if graph is not None:
-            self.seen.update(dict.fromkeys(graph.nodes))
-            if columns := {
-                node: self.values[node] for node in graph.nodes if node in self.values and node != msg["name"]
-            }:
-                steps.append(columns)
-        # `replay` swaps the `infer` dict, which tells its values from the model's own draws.
-        self.own_draw = msg["infer"], distribution
-        computed = None if SITE in msg["infer"] or msg["infer"].get(_SETTLED) else computed_value(msg)
-        self.random_sites += [msg["name"]] * (computed is None and not steps)
-        if computed is not None and not steps:
-            if self.has_acted:
-                self._recompute(msg, computed)
-        elif steps or (not msg["is_observed"] and self.scenario_dims & wide_dims(msg["fn"].batch_shape)):
-            if steps:
-                self._require_no_inner_do(msg["name"])
-            site = Site.of(msg)
-            site.interventions += steps
-            site.shared_dims |= self.scenario_dims
-            self.has_acted |= bool(steps)
-            self.resolve(msg)
+    def edit(self, msg: Message) -> bool:
+        """Act on a site. Returns whether the user asked for a change to it."""
+        raise NotImplementedError
 
-    def _require_no_inner_do(self, name: str) -> None:
-        inner = (handler for handler in enclosing_handlers() if handler not in self.outer)
-        if any(isinstance(handler, DoMessenger) and handler.data.get(name) is not None for handler in inner):
-            raise ValueError(f"An inner poutine.do sets {name!r}, and hides that from this intervention. Use cnf.do.")
+    def handle(self, msg: Message) -> None:
+        if self.edit(msg):
+            self.has_edited = True
+        elif (computed := computed_value(msg)) is None:
+            self.left_alone.append(msg["name"])
+        elif self.has_edited and SITE not in msg["infer"] and not msg["infer"].get(_SETTLED):
+            self._recompute(msg, computed)
 
     def _recompute(self, msg: Message, computed: Tensor) -> None:
-        """A stored value of a deterministic site, as among posterior samples, would cancel the intervention."""
-        name = msg["name"]
-        is_scored = isinstance(msg["fn"], Delta) and get_mask() is not False
+        name, is_scored = msg["name"], isinstance(msg["fn"], Delta) and get_mask() is not False
         if is_scored or supplied_value(name, replayed=False) is None:
             return
-        if self.has_drawn and all(supplied_value(site, replayed=False) is None for site in self.random_sites):
+        if self.has_drawn and all(supplied_value(site, replayed=False) is None for site in self.left_alone):
             raise ValueError(
                 f"The deterministic site {name!r} is given a value, which would hide the intervention. Give values for "
                 f"the sites that it is computed from instead, or pass it as data to cnf.counterfactual."
@@ -166,31 +147,69 @@ class _Do(SiteHandler):
 
     def _pyro_post_sample(self, msg: Message) -> None:
         super()._pyro_post_sample(msg)
-        if site_is_subsample(msg) or not isinstance(msg["value"], Tensor) or not isinstance(msg["fn"], Distribution):
-            return
+        self.has_drawn |= not msg["is_observed"] and self.left_alone[-1:] == [msg["name"]]
+
+
+class _Do(_Editor):
+    def __enter__(self) -> Self:
+        self.scenario_dims: set[int] = set()
+        self.row_dims: set[int] = set()
+        self.differentiable: set[Tensor] = set()
+        self.own_infer: Any = None
+        return super().__enter__()
+
+    def edit(self, msg: Message) -> bool:
+        name, self.own_infer = msg["name"], msg["infer"]
+        steps = [self.values[name]] if name in self.values else []
+        distribution = msg["infer"][SITE].distribution if SITE in msg["infer"] else msg["fn"]
+        graph = graph_of(distribution) if distribution.event_shape else None
+        if graph is not None:
+            self.seen.update(dict.fromkeys(graph.nodes))
+            if columns := {node: self.values[node] for node in graph.nodes if node in self.values and node != name}:
+                steps.append(columns)
+        if steps:
+            self._require_no_inner_do(name)
+        if steps or (self.scenario_dims & wide_dims(msg["fn"].batch_shape) and self._is_random(msg)):
+            site = Site.of(msg)
+            site.interventions += steps
+            site.shared_dims |= self.scenario_dims
+            self.resolve(msg)
+        return bool(steps)
+
+    @staticmethod
+    def _is_random(msg: Message) -> bool:
+        return not msg["is_observed"] and computed_value(msg) is None
+
+    def _require_no_inner_do(self, name: str) -> None:
+        inner = (handler for handler in enclosing_handlers() if handler not in self.outer)
+        if any(isinstance(handler, DoMessenger) and handler.data.get(name) is not None for handler in inner):
+            raise ValueError(f"An inner poutine.do sets {name!r}, and hides that from this intervention. Use cnf.do.")
+
+    def _pyro_post_sample(self, msg: Message) -> None:
+        super()._pyro_post_sample(msg)
         site, value = msg["infer"].get(SITE), msg["value"]
+        if not isinstance(value, Tensor) or not isinstance(msg["fn"], Distribution):
+            return
+        steps = [] if site is None else site.interventions
         if site is not None:
             self.scenario_dims |= site.scenario_dims - self.row_dims
         self.row_dims |= wide_dims(value.shape[: value.dim() - len(msg["fn"].event_shape)]) - self.scenario_dims
-        is_set = site is not None and bool(site.interventions)
-        if is_set and value.requires_grad:
+        if steps and value.requires_grad:
             self.differentiable |= leaves([value])
-        elif not msg["is_observed"]:
-            self.has_drawn |= not is_set
-            infer, distribution = self.own_draw
-            if (is_set or self.differentiable) and msg["infer"] is infer and "_enumerate_dim" not in infer:
-                inputs = inputs_of(msg["fn"] if is_set else distribution)
-                # Gradients in the model's own parameters are the business of Pyro's inference, as without `do`.
-                if inputs and (_is_drawn(site) or leaves(inputs) & self.differentiable):
-                    msg["value"] = guarded(msg["name"], value, inputs)
+        elif (steps or self.differentiable) and not msg["is_observed"]:
+            self._guard(msg, is_lottery=any(isinstance(step, Distribution) for step in steps))
+
+    def _guard(self, msg: Message, is_lottery: bool) -> None:
+        """Refuse gradients in the interventions across a discrete draw. Those in other parameters are Pyro's affair."""
+        # `replay` swaps the `infer` dict. Neither its values nor enumerated ones are draws of the model.
+        if msg["infer"] is self.own_infer and "_enumerate_dim" not in msg["infer"]:
+            inputs = inputs_of(msg["fn"])
+            if is_lottery or leaves(inputs) & self.differentiable:
+                msg["value"] = guarded(msg["name"], msg["value"], inputs)
 
 
-def _is_drawn(site: Site | None) -> bool:
-    return site is not None and any(isinstance(step, Distribution) for step in site.interventions)
-
-
-class _Exogenous(SiteHandler):
-    def handle(self, msg: Message) -> None:
+class _Exogenous(_Editor):
+    def edit(self, msg: Message) -> bool:
         name = msg["name"]
         if name in self.values:
             site = Site.of(msg)
@@ -202,6 +221,7 @@ class _Exogenous(SiteHandler):
             broadcast(name, noise.shape, site.distribution.batch_shape + like.shape[1:])
             site.source = GivenNoise(name, noise)
             self.resolve(msg)
+        return name in self.values
 
 
 def do(

@@ -32,7 +32,8 @@ class InterventionWatcher(Messenger):
 
     def _pyro_post_sample(self, msg: Any) -> None:
         # `poutine.do` renames the site that it sets.
-        if msg["name"].endswith("__CF") or getattr(self.infer.get(SITE), "interventions", None):
+        site = self.infer.get(SITE) or msg["infer"].get(SITE)
+        if msg["name"].endswith("__CF") or (site is not None and site.interventions):
             self.targets.add(self.name)
 
     def _pyro_intervene(self, msg: Any) -> None:

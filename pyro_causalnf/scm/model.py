@@ -82,7 +82,8 @@ class StructuralModel(MechanismGraph):
             values = evaluate(self, self.nodes, sample_site)
         if targets := [node for node in self.nodes if node in watcher.targets]:
             self.graph.check_intervention(targets)
-        return values
+        # The caller may write to the values in place, and some are the user's data.
+        return {node: value.clone() for node, value in values.items()} if is_abducted else values
 
     def replace(self, name: str, mechanism: Mechanism | Equation, domain: Domain | None = None) -> Self:
         """Put another mechanism at one node.

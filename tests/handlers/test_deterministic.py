@@ -131,6 +131,7 @@ def test_gradients_pass_through_the_solution():
     ("function", "noise", "y", "message"),
     [
         (lambda t, u: t + u.square(), STANDARD, 2.0, "not monotone in 'u'"),
+        (lambda t, u: u + 0.3 * (9 * u).sin(), STANDARD, 0.3, "not monotone in 'u'"),
         (lambda t, u: (t + u > 0).float(), STANDARD, 1.0, "several values of 'u'"),
         (lambda t, u: (t + u).relu(), STANDARD, 0.0, "several values of 'u'"),
         (lambda t, u: (t + u).floor(), STANDARD, 2.0, "several values of 'u'"),
@@ -200,7 +201,11 @@ def regression():
 def test_stored_deterministic_values_are_recomputed(parallel):
     posterior = {"slope": torch.tensor([1.0, 2.0]), "mean": torch.zeros(2, 3)}
     data = dict.fromkeys("zty", torch.zeros(3))
-    for query in (cnf.do(regression, {"t": 5.0}), cnf.counterfactual(regression, data, {"t": 5.0})):
+    for query in (
+        cnf.do(regression, {"t": 5.0}),
+        cnf.exogenous(regression, {"t": 5.0}),
+        cnf.counterfactual(regression, data, {"t": 5.0}),
+    ):
         for value in Predictive(query, posterior, return_sites=["mean", "y"], parallel=parallel)().values():
             assert value.flatten().tolist() == pytest.approx([5] * 3 + [10] * 3, abs=0.01)
     inside = cnf.do(poutine.condition(regression, {name: x[1] for name, x in posterior.items()}), {"t": 5.0})

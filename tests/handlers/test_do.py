@@ -214,3 +214,9 @@ def test_a_plate_needs_no_size():
             return pyro.sample("t", dist.Normal(torch.zeros(3), 1.0))
 
     assert cnf.do(model, {"t": 1.0})().tolist() == [1, 1, 1]
+
+
+def test_a_replayed_trace_keeps_nothing_of_an_intervention():
+    trace = poutine.trace(chain).get_trace()
+    shifted = cnf.do(poutine.replay(chain, trace), {"d": lambda d: d + 1})
+    assert [shifted()[3] for _ in range(2)] == [trace.nodes["d"]["value"] + 1] * 2

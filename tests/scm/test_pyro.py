@@ -243,3 +243,11 @@ def test_a_vector_node_passes_through_handlers_and_sweeps():
     for view in (scm.joint, scm.as_transform):
         with pytest.raises(ValueError, match="one column per node, and 'v'"):
             view()
+
+
+def test_writing_to_a_result_leaves_the_data_alone(chain):
+    def model():
+        return chain()["a"].add_(1)
+
+    data = {node: torch.zeros(2, dtype=torch.float64) for node in chain.nodes}
+    assert cnf.counterfactual(model, data, {"c": 1.0})().tolist() == [1, 1] and not data["a"].any()
