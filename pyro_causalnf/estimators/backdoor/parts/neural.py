@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 import torch
-from pyro.distributions import Normal
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits
 
@@ -11,7 +10,6 @@ from pyro_causalnf.estimators.backdoor.parts.base import Part, Scaling, join
 from pyro_causalnf.estimators.backdoor.parts.linear import LinearGaussian
 from pyro_causalnf.flows import ConditionalCausalFlow
 from pyro_causalnf.mechanisms.scalar.distribution import normal_log_density
-from pyro_causalnf.noise import from_noise
 from pyro_causalnf.saving import saved_as
 from pyro_causalnf.seeding import generator, normal
 
@@ -39,9 +37,9 @@ class _Network(nn.Module):
     def forward(self, inputs: Tensor) -> Tensor:
         return self.layers(self.scaling(inputs).float())
 
-    def mean_and_scale(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
+    def mean_and_log_scale(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
         mean, log_scale = self(inputs).double().chunk(2, -1)
-        return mean, log_scale.clamp(-_LOG_SCALE_LIMIT, _LOG_SCALE_LIMIT).exp()
+        return mean, log_scale.clamp(-_LOG_SCALE_LIMIT, _LOG_SCALE_LIMIT)
 
 
 @saved_as("backdoor.GaussianMLP")
@@ -64,16 +62,17 @@ class GaussianMLP(Part):
         self.network.scaling.measure(context, pooled=True)
 
     def log_prob(self, value: Tensor, context: Tensor) -> Tensor:
-        mean, shift, scale = self._adjustments(context)
-        return self.line.log_prob(mean + (value - mean - shift) / scale, context) - scale.log().sum(-1)
+        mean, shift, log_scale = self._adjustments(context)
+        return self.line.log_prob(mean + (value - mean - shift) / log_scale.exp(), context) - log_scale.sum(-1)
 
     def sample(self, context: Tensor, shape: torch.Size) -> Tensor:
-        mean, shift, scale = self._adjustments(context)
-        return mean + shift + scale * (self.line.sample(context, shape) - mean)
+        mean, shift, log_scale = self._adjustments(context)
+        return mean + shift + log_scale.exp() * (self.line.sample(context, shape) - mean)
 
     def _adjustments(self, context: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        shift, scale = self.network.mean_and_scale(context)
-        return self.line.mean_at(context), self.line.outputs.spread * self.line.scale_tril.norm(dim=1) * shift, scale
+        shift, log_scale = self.network.mean_and_log_scale(context)
+        unit = self.line.outputs.spread * self.line.scale_tril.norm(dim=1)
+        return self.line.mean_at(context), unit * shift, log_scale
 
 
 @saved_as("backdoor.BernoulliMLP")
@@ -116,15 +115,14 @@ class _DiagonalGaussian(Part):
         self.network.scaling.measure(context, pooled=True)
         self.outputs.measure(value)
 
-    def normal(self, context: Tensor) -> Normal:
-        mean, scale = self.network.mean_and_scale(context)
-        return Normal(self.outputs.restore(mean), self.outputs.spread * scale, validate_args=False)
-
     def log_prob(self, value: Tensor, context: Tensor) -> Tensor:
-        return self.normal(context).log_prob(value).sum(-1)
+        mean, log_scale = self.network.mean_and_log_scale(context)
+        noise = (self.outputs(value) - mean) / log_scale.exp()
+        return (normal_log_density(noise) - log_scale).sum(-1) - self.outputs.spread.log().sum()
 
     def sample(self, context: Tensor, shape: torch.Size) -> Tensor:
-        return from_noise(self.normal(context), normal((*shape, self.features), context))
+        mean, log_scale = self.network.mean_and_log_scale(context)
+        return self.outputs.restore(mean + log_scale.exp() * normal((*shape, self.features), mean))
 
 
 @saved_as("backdoor.VAE")
@@ -149,9 +147,10 @@ class VAE(Part):
         self.emission.start(value, join(context, self._normal(len(value), self.code_features)))
 
     def log_prob(self, value: Tensor, context: Tensor) -> Tensor:
-        proposal = self.recognition.normal(join(context, value))
-        code = from_noise(proposal, self._normal(*proposal.batch_shape))
-        log_ratio = (normal_log_density(code) - proposal.log_prob(code)).sum(-1)
+        mean, log_scale = self.recognition.network.mean_and_log_scale(join(context, value))
+        noise = self._normal(*mean.shape)
+        code = mean + log_scale.exp() * noise
+        log_ratio = ((noise.square() - code.square()) / 2 + log_scale).sum(-1)
         return self.emission.log_prob(value, join(context, code)) + log_ratio
 
     def sample(self, context: Tensor, shape: torch.Size) -> Tensor:
