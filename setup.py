@@ -4,7 +4,7 @@ from setuptools import find_packages, setup
 
 # `./dev lowest` tests the version after each ">=" in this file.
 REQUIRED = [
-    "arviz>=0.23",
+    "arviz>=0.23.1",  # 0.23.0 does not install what it needs to write netCDF
     "joblib>=1.5",
     "lark>=1.2.2",
     "matplotlib>=3.8",
@@ -12,7 +12,7 @@ REQUIRED = [
     "networkx>=3.3",
     "numpy>=1.26",
     "pandas>=2.2",
-    "pyro-ppl>=1.9.1,<1.10",
+    "pyro-ppl>=1.9.2,<1.10",  # 1.9.1 cannot load a parameter store under torch 2.6
     "safetensors>=0.4",
     "scipy>=1.12",
     "torch>=2.6,<3",

@@ -110,7 +110,7 @@ def test_a_bad_column_is_named_with_its_cause(values, kind, cause):
         (["yes", "no", "Yes "], "'Yes ' and 'yes'"),
         (["café", "cafe\u0301"], "different levels"),
         (["a", "b", "n/a"], "n/a"),
-        (["south", "north", "south\x00"], "different levels"),
+        (["south", "north", "south\u200b"], "different levels"),
         (["south", "north", "<b>south</b>"], "different levels"),
         ([3, 1, 4, 1, 5, 14], "total"),
         ([3, 1, 14, 4, None, 1, 5], "total"),

@@ -144,7 +144,7 @@ def test_what_only_one_late_row_shows_is_not_missed(rng):
     assert np.isfinite(model.log_prob(data)).all()
 
 
-def test_a_stream_with_gaps_weights_and_experiments(chain, rng):
+def test_a_stream_with_missing_cells_weights_and_experiments(chain, rng):
     data = chain.assign(w=np.where(chain.b > 0, 2.0, 1.0), arm=None)
     data = data[rng.random(4000) < 1 / data.w]
     data.loc[rng.random(len(data)) < 0.5 * (data.b > 0), "a"] = np.nan
@@ -166,12 +166,12 @@ def test_a_stream_that_cannot_be_read_twice_is_refused(chain, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("step", "has_gaps"), [("fit_mechanism", False), ("refit_mechanism", False), ("complete", True)]
+    ("step", "has_missing"), [("fit_mechanism", False), ("refit_mechanism", False), ("completed", True)]
 )
-def test_an_interrupted_fit_resumes(chain, tmp_path, monkeypatch, step, has_gaps):
-    data = chain[:400].assign(a=chain.a.mask(chain.index < 20)) if has_gaps else [chain[:1000]]
-    owner = trainer if has_gaps else learner
-    calls, original, limit = [], getattr(owner, step), [0 if has_gaps else 2]
+def test_an_interrupted_fit_resumes(chain, tmp_path, monkeypatch, step, has_missing):
+    data = chain[:400].assign(a=chain.a.mask(chain.index < 20)) if has_missing else [chain[:1000]]
+    owner = trainer if has_missing else learner
+    calls, original, limit = [], getattr(owner, step), [0 if has_missing else 2]
 
     def interruptible(*arguments):
         if len(calls) == limit[0]:
@@ -185,7 +185,7 @@ def test_an_interrupted_fit_resumes(chain, tmp_path, monkeypatch, step, has_gaps
         cnf.fit(data, GRAPH, checkpoint=tmp_path, progress=False)
     limit[0] = None
     resumed = cnf.fit(data, GRAPH, checkpoint=tmp_path, progress=False)
-    assert len(calls) == (1 if has_gaps else 3) and gap(resumed, straight, chain) < 1e-12
+    assert len(calls) == (1 if has_missing else 3) and gap(resumed, straight, chain) < 1e-12
 
 
 def test_a_checkpoint_of_other_data_is_not_used(chain, tmp_path):
