@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 import torch
+from pyro.distributions import Delta
 from torch import Tensor
 from torch.distributions import Distribution
 
@@ -137,16 +138,16 @@ class Blocks:
         state.terms.nan_to_num_(-math.inf, -math.inf, -math.inf)
         return state
 
-    def residuals(self, scores: Tensor, score: float = 0.0) -> Tensor:
-        """Return how far each continuous child lies above the quantile with a normal `score`, shaped like the terms."""
+    def residuals(self, scores: Tensor, noise: Tensor) -> Tensor:
+        """Return each continuous child's value less the one that a normal `noise` would give. Both are like `terms`."""
         state, world = self._draw(scores, _EVENNESS)
         residuals = state.terms.zero_()
         for node, site in self._sites[1].items():
             if self.model.mechanism(node).domain.kind == "continuous" and site.value.dim() == 2:
-                distribution = unwrapped(self._distribution(node, site, world))
+                distribution, score = unwrapped(self._distribution(node, site, world)), noise[site.at, site.term]
                 with suppress(*NO_QUANTILE):
-                    point = quantile(distribution, torch.full_like(site.value, score))
-                    residuals[site.at, site.term] = site.value - point - score * point_width(site.value)
+                    blur = score * point_width(site.value) if isinstance(distribution, Delta) else 0
+                    residuals[site.at, site.term] = site.value - quantile(distribution, score) - blur
         return residuals
 
     @cached_property

@@ -15,10 +15,14 @@ from pyro_causalnf.seeding import normal, uniform
 
 __all__ = ["Particles", "by_enumeration", "by_solving", "by_weighting", "pick", "resample", "spread_ranks"]
 
-_NEWTON_STEPS = 8
+_NEWTON_STEPS = 10
 _NEWTON_TOLERANCE = 1e-3
-# For finite differences, in the prior's standard deviations. Single precision still resolves it.
-_DIFFERENCE = 1e-4
+# In the prior's standard deviations: what a mechanism that computes in single precision cannot resolve.
+_ROUNDING = 1e-5
+# Limits on a score, and on one step of a child's noise, beyond which a mechanism's tails may overflow.
+_FARTHEST, _NOISE_STEP = 30.0, 3.0
+# Finite differences, in standard deviations. The noise's is larger, since an exact child's hardly moves its value.
+_DIFFERENCE, _NOISE_DIFFERENCE = 1e-4, 1e-2
 # Solving is trusted if this share of its draws is found again from a fresh start. The rest bounds its bias.
 _LEAST_COVERAGE = 0.97
 _COVERAGE_DRAWS = 64
@@ -92,59 +96,82 @@ def by_solving(blocks: Blocks, count: int, reach: float) -> Particles:
     state = blocks.evaluate(chart.scores(offset))
     found = Particles.of(state, state.terms.sum(1) + _log_normal(offset, moves) - log_density - log_slope)
 
-    scores = state.pick(resample(found.log_weights, _COVERAGE_DRAWS)).scores
-    noise = normal(scores.shape, scores)
-    chart = _Chart(blocks, chart.keep * scores + chart.reach * noise, reach)
-    offset = (chart.reach * scores - chart.keep * noise) * moves[..., None]
-    again, _ = chart.solve(chart.project(chart.linearise(offset)[0]).movedim(1, 2)[..., 0])
-    coverage = ((again - offset).abs().amax(1) < 10 * _NEWTON_TOLERANCE).double().mean(1, keepdim=True)
-    return found._replace(log_weights=found.log_weights.masked_fill(coverage < _LEAST_COVERAGE, -math.inf))
+    scores = state.pick(resample(found.log_weights, max(count // 8, _COVERAGE_DRAWS))).scores
+    is_covered = _coverage(blocks, scores, reach) >= _LEAST_COVERAGE
+    return found._replace(log_weights=found.log_weights.where(is_covered[:, None], -math.inf))
+
+
+def _coverage(blocks: Blocks, scores: Tensor, reach: float) -> Tensor:
+    """Give the children fresh noise at some scores, and return how often solving finds those scores from a fresh start."""
+    noise, move = (normal((len(blocks), size, scores.shape[2]), scores) for size in (blocks.num_terms, scores.shape[1]))
+    residuals = blocks.residuals(scores, noise)
+    reaches, keep = _mixture(blocks, reach)
+    chart = _Chart(blocks, keep * scores + reaches * move, reach, residuals)
+    offset = (reaches * scores - keep * move) * blocks.is_continuous[..., None]
+    again, log_slope = chart.solve((chart.basis.mT @ torch.cat([offset, noise * (residuals != 0)], 1).mT[..., None])[..., 0].mT)
+    return (((again - offset).abs().amax(1) < 10 * _NEWTON_TOLERANCE) & ~log_slope.isnan()).double().mean(1)
+
+
+def _mixture(blocks: Blocks, reach: float) -> tuple[Tensor, Tensor]:
+    """Return the factors of the offset and of the start in each score. Discrete cells stay at their start."""
+    reaches = blocks.is_continuous[..., None].double() * reach
+    return reaches, (1 - reaches.square()).sqrt()
 
 
 class _Chart:
     """Coordinates around each `start` in which the posterior is about standard normal.
 
-    Scores are `keep * start + reach * offset`, so that a standard normal start and offset give the prior.
+    Scores are `keep * start + reach * offset`, so that a standard normal start and offset give the prior. The
+    coordinates are a fixed projection of the offsets and of the noise that the observed children then have. `shift` is
+    taken off the children's values.
     """
 
-    def __init__(self, blocks: Blocks, start: Tensor, reach: float) -> None:
-        self.blocks, self.start = blocks, start
-        self.reach = blocks.is_continuous[..., None].double() * reach
-        self.keep = (1 - self.reach.square()).sqrt()
-        widths = (blocks.residuals(start, -2.0) - blocks.residuals(start, 2.0)).abs() / 4
-        # A node with no residual has no width either.
-        self.precisions = widths.reciprocal().nan_to_num(0, 0)
-        self.first = self.linearise(self.reach * start)
-        self.basis = torch.linalg.qr(self.first[1]).Q
+    def __init__(self, blocks: Blocks, start: Tensor, reach: float, shift: Tensor | None = None) -> None:
+        self.blocks, self.start, self.shift = blocks, start, 0 if shift is None else shift[:, :, None]
+        self.reach, self.keep = _mixture(blocks, reach)
+        self._first = self._linearise(self.reach * start, start.new_zeros(len(start), blocks.num_terms, start.shape[2]))
+        self.basis = torch.linalg.qr(self._first[1]).Q
 
     def scores(self, offset: Tensor) -> Tensor:
         return self.keep * self.start + self.reach * offset
 
-    def project(self, stacked: Tensor) -> Tensor:
-        return self.basis.mT @ stacked
-
-    def linearise(self, offset: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the offsets and the standardised residuals as a column per particle, and its Jacobian."""
-        blocks, dims, count = offset.shape
-        steps = torch.eye(dims + 1, dtype=offset.dtype, device=offset.device)[1:, :, None] * _DIFFERENCE
-        scores = self.scores(offset)[:, :, None] + self.reach[..., None] * steps
-        residuals = self.blocks.residuals(scores.flatten(2)).view(blocks, -1, dims + 1, count)
-        stacked = torch.cat([offset[:, :, None] + steps, residuals * self.precisions[:, :, None]], 1).movedim(3, 1)
-        stacked = stacked.nan_to_num(0, 0, 0)
-        return stacked[..., :1], (stacked[..., 1:] - stacked[..., :1]) / _DIFFERENCE
-
     def solve(self, target: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the offsets at some coordinates and the log-Jacobian of the coordinates, which is NaN on failure."""
-        offset, (column, jacobian) = self.reach * self.start, self.first
+        """Return the offsets at some coordinates, and the coordinates' log-Jacobian, or NaN on failure."""
+        offset, (column, jacobian) = self.reach * self.start, self._first
+        dims = offset.shape[1]
+        noise = torch.zeros_like(column[..., dims:, 0].mT)
         for remaining in reversed(range(_NEWTON_STEPS + 1)):
-            error, slope = self.project(column) - target.mT[..., None], self.project(jacobian)
-            is_solved = error.abs().amax((2, 3)) < _NEWTON_TOLERANCE
-            if not remaining or is_solved.all():
+            slope = self.basis.mT @ jacobian
+            step = torch.linalg.solve_ex(slope, target.mT[..., None] - self.basis.mT @ column).result
+            change = (column + jacobian @ step)[..., dims:, 0].mT - noise
+            is_solved = torch.cat([change, step[..., 0].mT], 1).abs().amax(1) < _NEWTON_TOLERANCE
+            # A small step may still be many widths of a tight child, unless it is lost in the mechanism's rounding.
+            is_met = (column[..., dims:, 0].mT - noise).abs().amax(1) < 10 * _NEWTON_TOLERANCE
+            if (is_solved & is_met).all() or not remaining:
+                is_solved &= is_met | (step.abs().amax((2, 3)) < _ROUNDING)
                 break
-            step = torch.linalg.solve_ex(slope, error).result[..., 0].mT
-            offset = (offset - step).nan_to_num_().clamp_(-30, 30)
-            column, jacobian = self.linearise(offset)
+            offset = (offset + step[..., 0].mT).nan_to_num_().clamp_(-_FARTHEST, _FARTHEST)
+            noise = noise + change.nan_to_num_().clamp_(-_NOISE_STEP, _NOISE_STEP)
+            column, jacobian = self._linearise(offset, noise)
         return offset, torch.linalg.slogdet(slope).logabsdet.masked_fill(~is_solved, math.nan)
+
+    def _linearise(self, offset: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """Return, per particle, a column of the offsets and the children's noises, and its Jacobian in the offsets.
+
+        Each noise is extrapolated from the last guess by the child's residual, which is far more nearly linear in the
+        parents than the noise itself is when that has long tails.
+        """
+        blocks, dims, count = offset.shape
+        steps = torch.eye(dims + 2, dtype=offset.dtype, device=offset.device)[1:, :, None] * _DIFFERENCE
+        steps[-1, -1] = _NOISE_DIFFERENCE
+        scores = self.scores(offset)[:, :, None] + self.reach[..., None] * steps[:-1]
+        residuals = self.blocks.residuals(scores.flatten(2), (noise[:, :, None] + steps[-1]).flatten(2))
+        residuals = residuals.view(blocks, -1, dims + 2, count) - self.shift
+        widths = (residuals[:, :, :1] - residuals[:, :, -1:]) / _NOISE_DIFFERENCE
+        # A node with no residual has no width either.
+        noises = noise[:, :, None] + (residuals[:, :, :-1] / widths).nan_to_num(0, 0, 0)
+        stacked = torch.cat([offset[:, :, None] + steps[:-1, :-1], noises], 1).movedim(3, 1)
+        return stacked[..., :1], (stacked[..., 1:] - stacked[..., :1]) / _DIFFERENCE
 
 
 def _wide(ranks: Tensor, used: Tensor) -> tuple[Tensor, Tensor]:
