@@ -13,8 +13,15 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from pyro_causalnf.inference.pattern import Pattern
-from pyro_causalnf.inference.proposals import NO_QUANTILE, log_likelihood, point_width, propose, quantile
-from pyro_causalnf.mechanisms import Mechanism, Values
+from pyro_causalnf.inference.proposals import (
+    NO_QUANTILE,
+    log_likelihood,
+    point_width,
+    propose,
+    quantile,
+    smooth_coordinates,
+)
+from pyro_causalnf.mechanisms import Domain, Mechanism, Values
 from pyro_causalnf.noise import unwrapped
 from pyro_causalnf.observations import Observations
 from pyro_causalnf.observations.order import hashed
@@ -25,6 +32,8 @@ __all__ = ["Blocks", "State"]
 
 # The share of a discrete node's particles that is spread evenly over its levels.
 _EVENNESS = 0.25
+# One value in 16,000 has this much noise.
+_RARE_NOISE = 4.0
 
 
 class State(NamedTuple):
@@ -96,8 +105,8 @@ class Blocks:
 
     @cached_property
     def sizes(self) -> Tensor:
-        """Blocks by nodes: how many numbers are latent."""
-        return self.latent * self.rows.new_tensor([math.prod(self.values[node].shape[1:]) for node in self.nodes])
+        """Blocks by nodes: how many coordinates the latent cells take."""
+        return self.latent * self.per_node(lambda mechanism: len(smooth_coordinates(mechanism.domain)))
 
     @cached_property
     def dims(self) -> Tensor:
@@ -112,6 +121,10 @@ class Blocks:
         """Tabulate a trait of each node's mechanism."""
         return torch.tensor([trait(self.model.mechanism(node)) for node in self.nodes], device=self.rows.device)
 
+    def draws(self, is_wanted: Callable[[Domain], bool]) -> Tensor:
+        """Mark the blocks that have a latent cell with such a domain."""
+        return (self.latent & self.per_node(lambda mechanism: is_wanted(mechanism.domain))).any(1)
+
     def keys(self) -> Tensor:
         """Return a hash that blocks share if they are the same problem."""
         read = {name for node in self.nodes for name in (node, *self.model.mechanism(node).parents)}
@@ -124,7 +137,7 @@ class Blocks:
         starts = self.sizes.cumsum(1) - self.sizes
         for column in self.latent.any(0).nonzero()[:, 0].tolist():
             node, at = self.nodes[column], self.latent[:, column].nonzero()[:, 0]
-            entries = torch.arange(math.prod(self.values[node].shape[1:]), device=at.device)
+            entries = torch.arange(len(smooth_coordinates(self.model.mechanism(node).domain)), device=at.device)
             yield node, at, starts[at, column, None] + entries
 
     def evaluate(self, scores: Tensor, evenness: float = _EVENNESS) -> State:
@@ -138,24 +151,29 @@ class Blocks:
         state.terms.nan_to_num_(-math.inf, -math.inf, -math.inf)
         return state
 
-    def residuals(self, scores: Tensor, noise: Tensor) -> Tensor:
+    def residuals(self, scores: Tensor, noise: Tensor, discrete_too: bool = False) -> Tensor:
         """Return each continuous child's value less the one that a normal `noise` would give. Both are like `terms`."""
         state, world = self._draw(scores, _EVENNESS)
         residuals = state.terms.zero_()
         for node, site in self._sites[1].items():
-            if self.model.mechanism(node).domain.kind == "continuous" and site.value.dim() == 2:
+            if site.value.dim() == 2 and (discrete_too or self.model.mechanism(node).domain.kind == "continuous"):
                 distribution, score = unwrapped(self._distribution(node, site, world)), noise[site.at, site.term]
                 with suppress(*NO_QUANTILE):
                     blur = score * point_width(site.value) if isinstance(distribution, Delta) else 0
                     residuals[site.at, site.term] = site.value - quantile(distribution, score) - blur
         return residuals
 
+    def is_surprised(self, scores: Tensor) -> Tensor:
+        """Mark the blocks in which one particle leaves some child's value far in a tail."""
+        ends = scores.new_tensor([-_RARE_NOISE, _RARE_NOISE]).expand(len(self), self.num_terms, 2)
+        return (self.residuals(scores.expand(-1, -1, 2), ends, discrete_too=True).sign().prod(2) > 0).any(1)
+
     @cached_property
     def is_continuous(self) -> Tensor:
-        """Blocks by coordinates: which belong to a node whose domain is continuous."""
+        """Blocks by coordinates: which move a value smoothly."""
         mask = torch.zeros_like(self.used)
         for node, site in self._sites[0].items():
-            mask[site.at[:, None], site.slots] = not self.model.mechanism(node).domain.discrete
+            mask[site.at[:, None], site.slots] = mask.new_tensor(smooth_coordinates(self.model.mechanism(node).domain))
         return mask
 
     def _draw(self, scores: Tensor, evenness: float) -> tuple[State, Values]:
@@ -166,8 +184,8 @@ class Blocks:
         def draw(node: str, world: Values, _: bool) -> Tensor:
             site = drawn[node]
             distribution = self._distribution(node, site, world)
-            score = scores[site.at[:, None], site.slots].movedim(1, 2).reshape(-1, count, *site.value.shape[2:])
-            value, correction = propose(distribution, self.model.mechanism(node).domain.levels, score, evenness)
+            own = scores[site.at[:, None], site.slots]
+            value, correction = propose(distribution, self.model.mechanism(node).domain, own, evenness)
             if correction is not None:
                 state.terms[site.at, site.term] = correction
             value = value.double()

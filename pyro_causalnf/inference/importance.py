@@ -1,4 +1,4 @@
-"""Samplers that weight independent particles: enumeration, likelihood weighting, and solving for the evidence."""
+"""Weighted particles, and the two samplers that need no search: enumeration and likelihood weighting."""
 
 import math
 from functools import lru_cache
@@ -11,40 +11,37 @@ from torch.special import ndtri
 
 from pyro_causalnf.inference.blocks import Blocks, State
 from pyro_causalnf.mechanisms.scalar.distribution import normal_log_density
-from pyro_causalnf.seeding import normal, uniform
+from pyro_causalnf.seeding import uniform
 
-__all__ = ["Particles", "by_enumeration", "by_solving", "by_weighting", "pick", "resample", "spread_ranks"]
-
-_NEWTON_STEPS = 10
-_NEWTON_TOLERANCE = 1e-3
-# In the prior's standard deviations: what a mechanism that computes in single precision cannot resolve.
-_ROUNDING = 1e-5
-# Limits on a score, and on one step of a child's noise, beyond which a mechanism's tails may overflow.
-_FARTHEST, _NOISE_STEP = 30.0, 3.0
-# Finite differences, in standard deviations. The noise's is larger, since an exact child's hardly moves its value.
-_DIFFERENCE, _NOISE_DIFFERENCE = 1e-4, 1e-2
-# Solving is trusted if this share of its draws is found again from a fresh start. The rest bounds its bias.
-_LEAST_COVERAGE = 0.97
-_COVERAGE_DRAWS = 64
+__all__ = [
+    "Particles",
+    "by_enumeration",
+    "by_weighting",
+    "log_prior",
+    "pick",
+    "resample",
+    "spread_ranks",
+    "wide_scores",
+]
 
 
 class Particles(NamedTuple):
     """Weighted draws for each block.
 
     Attributes:
-        values: Blocks by coordinates by particles.
+        state: The particles.
         log_weights: Blocks by particles. The weights' mean estimates the probability of the block's observed cells.
         origins: For particles that are not independent, which of the first particles each descends from.
     """
 
-    values: Tensor
+    state: State
     log_weights: Tensor
     origins: Tensor | None = None
 
     @classmethod
     def of(cls, state: State, log_weights: Tensor) -> "Particles":
         log_weights = log_weights.masked_fill(state.contradicts[:, 0] | log_weights.isnan(), -math.inf)
-        return cls(state.values, log_weights)
+        return cls(state, log_weights)
 
 
 def pick(weights: Tensor, ranks: Tensor) -> Tensor:
@@ -76,105 +73,13 @@ def by_enumeration(blocks: Blocks, count: int) -> Particles:
 
 
 def by_weighting(blocks: Blocks, count: int) -> Particles:
-    """Draw from a widened prior, and weight by the likelihood. For one cell this is a quadrature."""
-    scores, log_density = _wide(spread_ranks(blocks, count), blocks.used)
+    """Likelihood weighting (Fung and Chang, 1989) from a widened prior. For one cell this is a quadrature."""
+    scores, log_density = wide_scores(spread_ranks(blocks, count), blocks.used)
     state = blocks.evaluate(scores)
-    return Particles.of(state, state.terms.sum(1) + _log_normal(scores, blocks.used) - log_density)
+    return Particles.of(state, state.terms.sum(1) + log_prior(scores, blocks.used) - log_density)
 
 
-def by_solving(blocks: Blocks, count: int, reach: float) -> Particles:
-    """Move each draw from the prior onto the evidence by Newton's method, and weight it by the move's Jacobian.
-
-    This is randomize-then-optimize (Bardsley, Solonen, Haario and Laine, 2014), on the part of the prior within about
-    `reach` of the draw. It costs the same however tight the evidence is, and is exact for linear Gaussian mechanisms.
-    It misses solutions where Newton's method is ambiguous, so blocks for which it is get no weight.
-    """
-    ranks, moves = spread_ranks(blocks, count, copies=2), blocks.is_continuous
-    target, log_density = _wide(ranks[:, 1::2], moves)
-    chart = _Chart(blocks, ndtri(ranks[:, ::2]), reach)
-    offset, log_slope = chart.solve(target * moves[..., None])
-    state = blocks.evaluate(chart.scores(offset))
-    found = Particles.of(state, state.terms.sum(1) + _log_normal(offset, moves) - log_density - log_slope)
-
-    scores = state.pick(resample(found.log_weights, max(count // 8, _COVERAGE_DRAWS))).scores
-    is_covered = _coverage(blocks, scores, reach) >= _LEAST_COVERAGE
-    return found._replace(log_weights=found.log_weights.where(is_covered[:, None], -math.inf))
-
-
-def _coverage(blocks: Blocks, scores: Tensor, reach: float) -> Tensor:
-    """Give the children fresh noise at some scores, and return how often solving finds those scores from a fresh start."""
-    noise, move = (normal((len(blocks), size, scores.shape[2]), scores) for size in (blocks.num_terms, scores.shape[1]))
-    residuals = blocks.residuals(scores, noise)
-    reaches, keep = _mixture(blocks, reach)
-    chart = _Chart(blocks, keep * scores + reaches * move, reach, residuals)
-    offset = (reaches * scores - keep * move) * blocks.is_continuous[..., None]
-    again, log_slope = chart.solve((chart.basis.mT @ torch.cat([offset, noise * (residuals != 0)], 1).mT[..., None])[..., 0].mT)
-    return (((again - offset).abs().amax(1) < 10 * _NEWTON_TOLERANCE) & ~log_slope.isnan()).double().mean(1)
-
-
-def _mixture(blocks: Blocks, reach: float) -> tuple[Tensor, Tensor]:
-    """Return the factors of the offset and of the start in each score. Discrete cells stay at their start."""
-    reaches = blocks.is_continuous[..., None].double() * reach
-    return reaches, (1 - reaches.square()).sqrt()
-
-
-class _Chart:
-    """Coordinates around each `start` in which the posterior is about standard normal.
-
-    Scores are `keep * start + reach * offset`, so that a standard normal start and offset give the prior. The
-    coordinates are a fixed projection of the offsets and of the noise that the observed children then have. `shift` is
-    taken off the children's values.
-    """
-
-    def __init__(self, blocks: Blocks, start: Tensor, reach: float, shift: Tensor | None = None) -> None:
-        self.blocks, self.start, self.shift = blocks, start, 0 if shift is None else shift[:, :, None]
-        self.reach, self.keep = _mixture(blocks, reach)
-        self._first = self._linearise(self.reach * start, start.new_zeros(len(start), blocks.num_terms, start.shape[2]))
-        self.basis = torch.linalg.qr(self._first[1]).Q
-
-    def scores(self, offset: Tensor) -> Tensor:
-        return self.keep * self.start + self.reach * offset
-
-    def solve(self, target: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the offsets at some coordinates, and the coordinates' log-Jacobian, or NaN on failure."""
-        offset, (column, jacobian) = self.reach * self.start, self._first
-        dims = offset.shape[1]
-        noise = torch.zeros_like(column[..., dims:, 0].mT)
-        for remaining in reversed(range(_NEWTON_STEPS + 1)):
-            slope = self.basis.mT @ jacobian
-            step = torch.linalg.solve_ex(slope, target.mT[..., None] - self.basis.mT @ column).result
-            change = (column + jacobian @ step)[..., dims:, 0].mT - noise
-            is_solved = torch.cat([change, step[..., 0].mT], 1).abs().amax(1) < _NEWTON_TOLERANCE
-            # A small step may still be many widths of a tight child, unless it is lost in the mechanism's rounding.
-            is_met = (column[..., dims:, 0].mT - noise).abs().amax(1) < 10 * _NEWTON_TOLERANCE
-            if (is_solved & is_met).all() or not remaining:
-                is_solved &= is_met | (step.abs().amax((2, 3)) < _ROUNDING)
-                break
-            offset = (offset + step[..., 0].mT).nan_to_num_().clamp_(-_FARTHEST, _FARTHEST)
-            noise = noise + change.nan_to_num_().clamp_(-_NOISE_STEP, _NOISE_STEP)
-            column, jacobian = self._linearise(offset, noise)
-        return offset, torch.linalg.slogdet(slope).logabsdet.masked_fill(~is_solved, math.nan)
-
-    def _linearise(self, offset: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-        """Return, per particle, a column of the offsets and the children's noises, and its Jacobian in the offsets.
-
-        Each noise is extrapolated from the last guess by the child's residual, which is far more nearly linear in the
-        parents than the noise itself is when that has long tails.
-        """
-        blocks, dims, count = offset.shape
-        steps = torch.eye(dims + 2, dtype=offset.dtype, device=offset.device)[1:, :, None] * _DIFFERENCE
-        steps[-1, -1] = _NOISE_DIFFERENCE
-        scores = self.scores(offset)[:, :, None] + self.reach[..., None] * steps[:-1]
-        residuals = self.blocks.residuals(scores.flatten(2), (noise[:, :, None] + steps[-1]).flatten(2))
-        residuals = residuals.view(blocks, -1, dims + 2, count) - self.shift
-        widths = (residuals[:, :, :1] - residuals[:, :, -1:]) / _NOISE_DIFFERENCE
-        # A node with no residual has no width either.
-        noises = noise[:, :, None] + (residuals[:, :, :-1] / widths).nan_to_num(0, 0, 0)
-        stacked = torch.cat([offset[:, :, None] + steps[:-1, :-1], noises], 1).movedim(3, 1)
-        return stacked[..., :1], (stacked[..., 1:] - stacked[..., :1]) / _DIFFERENCE
-
-
-def _wide(ranks: Tensor, used: Tensor) -> tuple[Tensor, Tensor]:
+def wide_scores(ranks: Tensor, used: Tensor) -> tuple[Tensor, Tensor]:
     """Return logistic scores, whose tails reach unusual rows, and their log-density.
 
     A scale of 0.6 is nearest to the standard normal. The fewer the coordinates, the wider they can afford to be.
@@ -183,7 +88,8 @@ def _wide(ranks: Tensor, used: Tensor) -> tuple[Tensor, Tensor]:
     return ranks.logit() * scale, ((ranks * (1 - ranks) / scale).log_() * used[..., None]).sum(1)
 
 
-def _log_normal(scores: Tensor, used: Tensor) -> Tensor:
+def log_prior(scores: Tensor, used: Tensor) -> Tensor:
+    """Return the standard normal's log-density of the coordinates that are `used`."""
     return (normal_log_density(scores) * used[..., None]).sum(1)
 
 

@@ -1,7 +1,6 @@
 """Any mechanism's distribution as a function of standard normal coordinates, and as a likelihood."""
 
 import math
-from collections.abc import Sequence
 from contextlib import suppress
 from functools import singledispatch
 from typing import Any
@@ -12,11 +11,13 @@ from torch import Tensor
 from torch import distributions as dist
 
 from pyro_causalnf.interventions import support_of
+from pyro_causalnf.mechanisms import Domain
 from pyro_causalnf.mechanisms.scalar.distribution import MonotoneDistribution, normal_log_density, normal_log_mass
+from pyro_causalnf.mechanisms.scalar.inflated import WithAtom
 from pyro_causalnf.noise import from_noise, sample_noise, unwrapped
 from pyro_causalnf.noise.normal import FAR, normal_cdf
 
-__all__ = ["NO_QUANTILE", "log_likelihood", "point_width", "propose", "quantile"]
+__all__ = ["NO_QUANTILE", "log_likelihood", "point_width", "propose", "quantile", "smooth_coordinates"]
 
 NO_QUANTILE = (NotImplementedError, TypeError)
 
@@ -52,14 +53,26 @@ def _require_noise_rule(distribution: dist.Distribution) -> None:
     sample_noise(distribution, torch.Size())
 
 
+def smooth_coordinates(domain: Domain) -> list[bool]:
+    """Say, for each coordinate of a node, whether its value moves smoothly with it.
+
+    A continuous node with atoms has a second one, which chooses between them and the rest.
+    """
+    is_continuous = domain.kind == "continuous"
+    return [True, False] if is_continuous and domain.atoms else [is_continuous] * math.prod(domain.shape)
+
+
 def propose(
-    distribution: dist.Distribution, levels: Sequence[float], score: Tensor, evenness: float
+    distribution: dist.Distribution, domain: Domain, scores: Tensor, evenness: float
 ) -> tuple[Tensor, Tensor | None]:
-    """Turn normal scores, blocks by particles, into values.
+    """Turn normal scores, blocks by coordinates by particles, into values.
 
     Where the values do not follow the distribution itself, also return the log of its probability over theirs.
     """
     inner, support = unwrapped(distribution), support_of(distribution)
+    levels, score = domain.levels, scores[:, : math.prod(domain.shape)].mT.reshape(len(scores), -1, *domain.shape)
+    if domain.kind == "continuous" and isinstance(inner, WithAtom):
+        return _atom_or_rest(inner, normal_cdf(scores[:, 1]), score, evenness)
     if levels or isinstance(inner, dist.Bernoulli | dist.Categorical):
         listed = score.new_tensor(levels) if levels else inner.enumerate_support(expand=False).flatten()
         return _level(distribution, listed, score, evenness)
@@ -70,6 +83,16 @@ def propose(
             return _count(inner, score)
     # A fresh draw is a valid proposal for any family, though never a small move.
     return distribution.expand(score.shape[:2]).sample(), None
+
+
+def _atom_or_rest(distribution: Any, rank: Tensor, score: Tensor, evenness: float) -> tuple[Tensor, Tensor]:
+    if not isinstance(distribution, WithAtom):
+        return quantile(distribution, score), torch.zeros_like(score)
+    chance = distribution.log_atom.exp() * (1 - evenness) + evenness / 2
+    rest, correction = _atom_or_rest(distribution.rest, (rank - chance) / (1 - chance), score, evenness)
+    correction += distribution.log_rest - (-chance).log1p()
+    is_rest = rank > chance
+    return rest.where(is_rest, distribution.atom), correction.where(is_rest, distribution.log_atom - chance.log())
 
 
 def _level(distribution: dist.Distribution, levels: Tensor, score: Tensor, evenness: float) -> tuple[Tensor, Tensor]:

@@ -23,8 +23,8 @@ def by_tempering(blocks: Blocks, count: int, moves: int) -> Particles:
     """Raise each node's likelihood from the power 0 to 1, resampling and making `moves` pairs of moves at each step."""
     state = blocks.evaluate(ndtri(spread_ranks(blocks, count)))
     origins = torch.arange(count, device=blocks.rows.device).repeat(len(blocks), 1)
-    values, final_origins = state.values.clone(), origins.clone()
-    final_weights = torch.full_like(values[:, 0], -math.inf)
+    final, final_origins = State(*map(Tensor.clone, state)), origins.clone()
+    final_weights = torch.full_like(state.values[:, 0], -math.inf)
     at = torch.arange(len(blocks), device=origins.device)
     powers, stride = torch.zeros_like(state.terms[..., :1]), torch.ones_like(state.terms[:, :1, :1])
     log_evidence = torch.zeros_like(stride[:, 0])
@@ -37,9 +37,9 @@ def by_tempering(blocks: Blocks, count: int, moves: int) -> Particles:
         for _ in range(moves):
             state, stride = _move(blocks, state, powers, stride)
         if (done := (powers > 1 - 1e-9).all(1)[:, 0] | log_evidence[:, 0].isneginf()).any():
-            finished = Particles.of(state, log_evidence.expand(-1, count))
-            values[at[done], : state.values.shape[1]] = state.values[done]
-            final_weights[at[done]], final_origins[at[done]] = finished.log_weights[done], origins[done]
+            for whole, part in zip(final, state, strict=True):
+                whole[at[done], : part.shape[1]] = part[done]
+            final_weights[at[done]], final_origins[at[done]] = log_evidence[done], origins[done]
             if done.all():
                 break
             blocks = blocks[~done]
@@ -48,7 +48,7 @@ def by_tempering(blocks: Blocks, count: int, moves: int) -> Particles:
             dims, terms = blocks.used.shape[1], blocks.num_terms
             state = State(*(part[~done, :size] for part, size in zip(state, (dims, dims, terms, 1), strict=True)))
             powers = powers[~done, :terms]
-    return Particles(values, final_weights, final_origins)
+    return Particles.of(final, final_weights)._replace(origins=final_origins)
 
 
 def _tempered(state: State, powers: Tensor) -> Tensor:

@@ -18,12 +18,12 @@ __all__ = ["completed", "expectation_maximisation", "starting_rows"]
 
 # Each round draws this many rows where there are fewer, which keeps its Monte Carlo error below the sampling error.
 _DRAWN_ROWS = 4000
-_MAX_DRAWS_PER_ROW = 10
+_MAX_DRAWS_PER_ROW = 8
 # Only the last round's Monte Carlo error stays in the result, so only it is worth this many times the draws.
 _LAST_ROUND = 4
 _MAX_ROUNDS = 40
 # A first fit needs this share of the node's rows to be complete, or this many complete rows per column that it reads.
-_COMPLETE_SHARE, _COMPLETE_ROWS = 0.25, 30
+_COMPLETE_SHARE, _COMPLETE_ROWS = 0.25, 10
 # Leaving out a greater share of the rows, those whose posterior cannot be had, could bias the fit visibly.
 _MOST_FAILURES = 0.01
 

@@ -96,3 +96,77 @@ def test_an_edge_whose_ends_are_never_seen_together_warns(chain):
 def test_the_posterior_is_found_far_in_a_tail(chain_model, b):
     a = chain_model.impute({"b": b}, num_samples=400, seed=0)["a"]
     assert a.mean() == pytest.approx(0.4 * b, abs=0.15) and a.std() == pytest.approx(0.2**0.5, abs=0.07)
+
+
+PARTS = [("a", "total"), ("b", "total")]
+
+
+def with_total(a, b):
+    return pd.DataFrame({"a": a, "b": b, "total": a + b})
+
+
+def test_the_order_of_columns_does_not_matter(chain_model, chain):
+    rows = chain[:500].assign(b=np.nan, c=np.nan, d=np.nan)
+    pd.testing.assert_frame_equal(
+        chain_model.impute(rows[list("dcba")], seed=0)[list("abcd")], chain_model.impute(rows, seed=0)
+    )
+
+
+@pytest.mark.parametrize(
+    ("parts", "total", "within"),
+    [
+        (lambda rng, n: (rng.poisson(30, n), rng.poisson(10, n)), 50, 0.5),
+        (lambda rng, n: rng.gamma([[2], [3]], 1, (2, n)) * (rng.random((2, n)) < 0.6), 4.0, 0.05),
+        (lambda rng, n: (rng.lognormal(0, 0.6, n), rng.beta(2, 5, n)), 1.0, 0.02),
+    ],
+    ids=["integers", "zero-inflated", "skewed"],
+)
+def test_learnt_parts_of_an_exact_total_match_rejection_sampling(rng, parts, total, within):
+    model = cnf.fit(with_total(*parts(rng, 1000)), PARTS, progress=False)
+    prior = model.sample(500_000, seed=0)
+    kept = prior[(prior.total - total).abs() < within]
+    drawn = model.impute({"total": total}, num_samples=2000, seed=0)
+    np.testing.assert_allclose(drawn.a + drawn.b, total, atol=1e-5)
+    assert moments(drawn.a) == pytest.approx(moments(kept.a), abs=0.1 * kept.a.std())
+    assert model.log_prob({"total": total}).iloc[0] == pytest.approx(
+        np.log(len(kept) / len(prior) / 2 / within), abs=0.12
+    )
+
+
+def moments(column):
+    return column.mean(), column.std()
+
+
+def test_a_value_just_off_an_atom_is_recovered(rng):
+    price = np.where(rng.random(500) < 0.95, 10.0, rng.uniform(8, 10, 500))
+    table = pd.DataFrame({"a": price, "b": rng.normal(size=500)}).eval("total = a + b")
+    model = cnf.fit(table, PARTS, progress=False)
+    rows = pd.DataFrame({"b": rng.normal(size=50)}).eval("total = b + 9.999")
+    np.testing.assert_allclose(model.impute(rows, seed=0).a, 9.999, atol=1e-5)
+
+
+def test_an_exact_relation_is_fitted_where_few_rows_are_complete(rng):
+    full = with_total(rng.normal(100, 20, 600), rng.normal(50, 10, 600))
+    model = cnf.fit(full.mask(rng.random(full.shape) < 0.5), PARTS, progress=False)
+    drawn = model.sample(20_000, seed=0)
+    assert (drawn.a + drawn.b - drawn.total).abs().max() < 1e-3
+    assert (*moments(drawn.a), *moments(drawn.b)) == pytest.approx((*moments(full.a), *moments(full.b)), abs=1.5)
+
+
+def test_a_fit_leaves_out_one_impossible_row_and_keeps_a_stated_mechanism(rng):
+    x = rng.normal(size=300)
+    table = pd.DataFrame({"x": np.r_[[np.nan] * 20, x[20:]], "y": np.r_[-1.0, np.exp(x[1:]) + rng.random(299) / 10]})
+    stated = {"y": lambda parents: dist.Uniform(parents["x"].exp(), parents["x"].exp() + 0.1)}
+    with pytest.warns(cnf.CausalWarning, match="Cannot infer 'x' from 'y' in 1 of the rows"):
+        model = cnf.fit(table, [("x", "y")], mechanisms=stated, kinds={"y": cnf.Domain()}, progress=False)
+    assert moments(model.sample(50_000, seed=0).x) == pytest.approx((x[1:].mean(), x[1:].std()), abs=0.02)
+
+
+def test_a_shops_blanked_accounts_still_add_up(shared_data, rng):
+    shop = pd.read_csv(shared_data / "root_causes" / "shop_2021.csv.gz").rename(columns=lambda name: name.split()[-1])
+    edges = [("Price", "Units"), ("Price", "Revenue"), ("Units", "Revenue"), ("Units", "Cost"), ("Spend", "Cost")]
+    model = cnf.fit(shop, [*edges, ("Revenue", "Profit"), ("Cost", "Profit")], progress=False)
+    shop = shop[list(model.nodes)][:150]
+    filled = model.impute(shop.mask(rng.random(shop.shape) < 0.1), seed=0)
+    np.testing.assert_allclose(filled.Price * filled.Units, filled.Revenue, atol=1)
+    np.testing.assert_allclose(filled.Revenue - filled.Cost, filled.Profit, atol=1)
