@@ -1,5 +1,6 @@
 """What an intervention can be, and the value it gives a node. The handlers and the tensor sweeps share this."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias, TypeGuard
 
@@ -104,7 +105,7 @@ def intervened_value(
 
 def require_possible(complaint: str, value: Tensor, support: constraints.Constraint) -> None:
     """Raise unless every entry is finite and in the support. The message starts with `complaint` and the entry."""
-    if value.is_floating_point() and not value.detach().sum().isfinite():
+    if value.is_floating_point() and not math.isfinite(value.detach().sum()):
         _require(complaint, value, value.isfinite(), "It must be a finite number.")
     if support is not constraints.real:
         _require(complaint, value, support.check(value), f"It must lie in the site's support, {support}.")

@@ -42,6 +42,8 @@ def register_weights(module: nn.Module) -> None:
 
 def require_trainable(module: nn.Module) -> None:
     """Raise if SVI is about to train other tensors than the ones that `pyro.module` was given."""
+    if not torch.is_grad_enabled() or not pyro.get_param_store():
+        return
     # `SVI.step` traces the parameters alone, and trains what that trace holds.
     with block_messengers(lambda handler: getattr(handler, "param_only", False)) as handlers:
         traces = [cast(Any, handler).trace for handler in handlers]

@@ -88,16 +88,17 @@ class FactualRun(SiteHandler):
         self.stored: set[str] = set()
         self.reparametrised: set[str] = set()
         self.units: dict[int, int] = {}
-        self.is_random = self.is_complete = False
+        self.is_random = self.is_complete = self._has_own_code = False
         self._declared: dict[str, Any] = {}
         self._random_state = torch.get_rng_state()
 
     def __call__(self) -> "FactualRun":  # type: ignore[override]
-        states = _other_random_states()
+        states = None if self.guess else _other_random_states()
         with suppress(_Stop), self:
             self.query.model()
             self.is_complete = True
-        self.is_random = self.is_random or states != _other_random_states()
+        if states and self._has_own_code:
+            self.is_random |= states != _other_random_states()
         return self
 
     def rerun(self, guess: Mapping[str, Tensor], until: str | None = None) -> "FactualRun":
@@ -132,6 +133,7 @@ class FactualRun(SiteHandler):
         self._declared[name] = msg["infer"].pop(PARENTS, None)
         inner = msg["infer"].pop(SITE, None)
         if inner is None and not hasattr(msg["fn"], "mechanism"):
+            self._has_own_code = True
             self.is_random = self.is_random or not torch.equal(self._random_state, torch.get_rng_state())
         if inner is not None and not msg["is_observed"]:
             msg["value"] = inner.given
@@ -237,8 +239,8 @@ class FactualRun(SiteHandler):
             shape = broadcast(name, value.shape, shape)
         # A support may move with a guess. The likelihood then does too, which is the better complaint.
         fixed_support = constraints.real if self.latent and moves_with_parents(support) else support
-        require_possible(f"The data for {name!r} holds", value.expand(shape), fixed_support)
-        return _in_dtype_of(distribution, value, keep_float=isinstance(given, Tensor)).expand(shape)
+        require_possible(f"The data for {name!r} holds", _expanded(value, shape), fixed_support)
+        return _expanded(_in_dtype_of(distribution, value, keep_float=isinstance(given, Tensor)), shape)
 
     def _pyro_sample(self, msg: Message) -> None:
         if site_is_subsample(msg):
@@ -281,6 +283,10 @@ def _snapshot(item: Any) -> Any:
 def _other_random_states() -> tuple[object, ...]:
     state: Any = np.random.get_state()
     return random.getstate(), state[1].tobytes(), state[2:]
+
+
+def _expanded(value: Tensor, shape: torch.Size) -> Tensor:
+    return value if value.shape == shape else value.expand(shape)
 
 
 def _is_view(given: Any, value: Any) -> bool:

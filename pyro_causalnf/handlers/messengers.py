@@ -156,6 +156,7 @@ class _Do(_Editor):
         self.row_dims: set[int] = set()
         self.differentiable: set[Tensor] = set()
         self.own_infer: Any = None
+        self.last_shapes: Any = None
         return super().__enter__()
 
     def edit(self, msg: Message) -> bool:
@@ -169,16 +170,16 @@ class _Do(_Editor):
                 steps.append(columns)
         if steps:
             self._require_no_inner_do(name)
-        if steps or (self.scenario_dims & wide_dims(msg["fn"].batch_shape) and self._is_random(msg)):
+        if steps or (self.scenario_dims and self._spans_scenarios(msg)):
             site = Site.of(msg)
             site.interventions += steps
             site.shared_dims |= self.scenario_dims
             self.resolve(msg)
         return bool(steps)
 
-    @staticmethod
-    def _is_random(msg: Message) -> bool:
-        return not msg["is_observed"] and computed_value(msg) is None
+    def _spans_scenarios(self, msg: Message) -> bool:
+        is_random = not msg["is_observed"] and computed_value(msg) is None
+        return is_random and bool(self.scenario_dims & wide_dims(msg["fn"].batch_shape))
 
     def _require_no_inner_do(self, name: str) -> None:
         inner = (handler for handler in enclosing_handlers() if handler not in self.outer)
@@ -193,7 +194,9 @@ class _Do(_Editor):
         steps = [] if site is None else site.interventions
         if site is not None:
             self.scenario_dims |= site.scenario_dims - self.row_dims
-        self.row_dims |= wide_dims(value.shape[: value.dim() - len(msg["fn"].event_shape)]) - self.scenario_dims
+        if (shapes := (value.shape, msg["fn"].event_shape)) != self.last_shapes:
+            self.last_shapes = shapes
+            self.row_dims |= wide_dims(value.shape[: value.dim() - len(shapes[1])]) - self.scenario_dims
         if steps and value.requires_grad:
             self.differentiable |= leaves([value])
         elif (steps or self.differentiable) and not msg["is_observed"]:

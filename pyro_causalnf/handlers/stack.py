@@ -1,6 +1,6 @@
 """What our handlers ask of the handlers that enclose them. Nothing here leaves a mark in a trace."""
 
-from typing import Any
+from typing import Any, cast
 
 import pyro
 from pyro.poutine.block_messenger import BlockMessenger
@@ -19,7 +19,9 @@ _NO_VALUE: Any = object()
 
 def enclosing_handlers() -> list[Messenger]:
     """List the active handlers, outermost first."""
-    with block_messengers(lambda _: True) as handlers:
+    handlers: list[Any] = []
+    # The predicate is shown each handler, and blocks none.
+    with block_messengers(cast(Any, handlers.append)):
         return handlers
 
 
