@@ -10,6 +10,7 @@ __all__ = ["METHODS", "load_method"]
 # Imported on demand: the peers are optional, and importing zuko changes torch's global settings.
 _SOURCES: dict[str, tuple[str, dict[str, object]]] = {
     "default": ("default:fit", {}),
+    "svi-flow": ("default:fit_flow", {}),
     "floor": ("floor:fit", {}),
     "least-squares": ("least_squares:fit", {}),
     "gaussian-process": ("gaussian_process:fit", {}),

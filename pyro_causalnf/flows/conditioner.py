@@ -80,9 +80,7 @@ class Conditioner(nn.Module):
         batch = parents.shape[1:]
         if (constants := self.constants) is not None:
             return (constants if members is None else constants[:, members])[(..., *[None] * len(batch))]
-        # Iterating over a `ParameterList` takes longer than a small layer does.
-        weights, biases = self.weights, self.biases
-        layers = [(getattr(weights, name), getattr(biases, name)) for name in map(str, range(len(weights)))]
+        layers = self.layers()
         if members is not None:
             layers = [(weight[members], bias[members]) for weight, bias in layers]
         count, rows = layers[0][0].shape[0], batch.numel()
@@ -97,6 +95,12 @@ class Conditioner(nn.Module):
             outputs = torch.cat([self._run(layers, *chunk) for chunk in chunks], -1)
         outputs = outputs.transpose(0, 1)
         return outputs if len(batch) == 1 else outputs.reshape(self.widths[-1], count, *batch)
+
+    def layers(self) -> list[tuple[Tensor, Tensor]]:
+        """Return each layer's weights and biases."""
+        # Iterating over a `ParameterList` takes longer than a small layer does.
+        weights, biases = self.weights, self.biases
+        return [(getattr(weights, name), getattr(biases, name)) for name in map(str, range(len(weights)))]
 
     def _run(self, layers: list[tuple[Tensor, Tensor]], parents: Tensor, context: Tensor | None = None) -> Tensor:
         (weight, bias), *rest = layers

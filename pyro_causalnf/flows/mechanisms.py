@@ -1,6 +1,7 @@
 """One node of a causal flow over a table, as a mechanism that owns its weights."""
 
 import math
+from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -12,6 +13,7 @@ from pyro_causalnf.flows.conditioner import Conditioner
 from pyro_causalnf.flows.transformers import AffineTransformer, SplineTransformer
 from pyro_causalnf.mechanisms.base import BuiltInMechanism
 from pyro_causalnf.mechanisms.domain import Domain
+from pyro_causalnf.mechanisms.scalar.distribution import ScalarDistribution
 from pyro_causalnf.mechanisms.scalar.inputs import Inputs
 from pyro_causalnf.mechanisms.scalar.levels import Levels, over_levels
 from pyro_causalnf.mechanisms.scalar.numeric import Continuous, Rounded, Staged
@@ -38,7 +40,15 @@ class NodeConditioner(Conditioner):
         """Map standardised inputs `(nodes, inputs, rows)` to `(outputs, nodes, rows)`."""
         outputs = self(_FAR_INPUTS.apply(inputs).flatten(0, 1), None)
         linear = (self.linear @ inputs).transpose(0, 1)
-        return torch.cat([outputs[: len(linear)] + linear, outputs[len(linear) :]])
+        first, others = outputs.split([len(linear), len(outputs) - len(linear)])
+        return torch.cat([first + linear, others])
+
+    def units(self, inputs: Tensor) -> Tensor:
+        """Map the same inputs to what the last layer reads, `(nodes, units, rows)`."""
+        units = _FAR_INPUTS.apply(inputs)
+        for weight, bias in self.layers()[:-1]:
+            units = silu(torch.baddbmm(bias, weight, units))
+        return units
 
     def last_layer(self) -> dict[str, Tensor]:
         """Return the weights in which the outputs are linear."""
@@ -59,15 +69,18 @@ class FlowNode(BuiltInMechanism):
         self.inputs, self.conditioner = inputs, conditioner
         self.register_buffer("precision", precision)
 
+    def forward(self, values: Mapping[str, Tensor]) -> ScalarDistribution:
+        inputs, batch_shape = self.inputs(values)
+        return self.distribution(inputs, self.conditioner.outputs(inputs[None])[:, 0], batch_shape)
+
+    @abstractmethod
+    def distribution(self, inputs: Tensor, outputs: Tensor, batch_shape: torch.Size) -> ScalarDistribution:
+        """Build it from the conditioner's `(inputs, rows)` and `(outputs, rows)`, whose rows flatten the batch."""
+
     def log_prior(self) -> Tensor:
         """Return the log-prior of the last layer, up to a constant."""
         weights = torch.cat([weight.flatten() for weight in self.conditioner.last_layer().values()])
         return -self.precision @ weights.square() / 2
-
-    def _outputs(self, values: Mapping[str, Tensor]) -> tuple[Tensor, Tensor, torch.Size]:
-        """Return the inputs `(inputs, rows)`, the outputs `(outputs, rows)`, and the batch shape that rows flatten."""
-        inputs, batch_shape = self.inputs(values)
-        return inputs, self.conditioner.outputs(inputs[None])[:, 0], batch_shape
 
 
 @saved_as("FlowNumeric")
@@ -95,8 +108,7 @@ class FlowNumeric(FlowNode):
         self.link, self.spread, self.bins = link, spread, bins
         self.register_buffer("line", line)
 
-    def forward(self, values: Mapping[str, Tensor]) -> Staged:
-        inputs, outputs, batch_shape = self._outputs(values)
+    def distribution(self, inputs: Tensor, outputs: Tensor, batch_shape: torch.Size) -> Staged:
         centre = (self.line[0] + self.line[1:] @ inputs).view(batch_shape)
         stages = transformer_stages(outputs.view(len(outputs), *batch_shape), self.bins)
         family = Rounded if self.domain.kind == "integer" else Continuous
@@ -126,8 +138,7 @@ class FlowLevels(FlowNode):
         self.register_buffer("offsets", offsets)
         self.register_buffer("contrasts", contrasts)
 
-    def forward(self, values: Mapping[str, Tensor]) -> Levels:
-        _, outputs, batch_shape = self._outputs(values)
+    def distribution(self, inputs: Tensor, outputs: Tensor, batch_shape: torch.Size) -> Levels:
         logits = torch.addmm(self.offsets[:, None], self.contrasts, outputs).log_softmax(0)
         return over_levels(logits.view(len(logits), *batch_shape).movedim(0, -1), self.domain, batch_shape)
 

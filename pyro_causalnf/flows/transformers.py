@@ -42,46 +42,48 @@ class SplineTransformer(AffineTransformer):
         self.size = 3 * bins + 1
 
     def normalize(self, parameters: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
-        standard, log_slope = super().normalize(parameters[:2], x)
+        affine, sizes, slopes = parameters.split([2, 2 * self.bins, self.bins - 1])
+        standard, log_slope = super().normalize(affine, x)
         inside = standard.clamp(-_REACH, _REACH)
-        left, width, bottom, height, start, end = self._bin(parameters, inside, along=0)
+        left, width, bottom, height, start, end = self._bin(sizes, slopes, inside, along=0)
         secant, share = height / width, (inside - left) / width
-        middle = share * (1 - share)
-        denominator = secant + (start + end - 2 * secant) * middle
-        curve = bottom + height * (secant * share.square() + start * middle) / denominator
-        slope = (end * share.square() + 2 * secant * middle + start * (1 - share).square()) * (
-            secant / denominator
-        ) ** 2
+        bend = start + end - 2 * secant
+        # With these two, the rational quadratic and its slope take the fewest passes over the rows.
+        bent, lead = bend * share, secant - start
+        denominator = torch.addcmul(secant, bent, 1 - share)
+        curve = torch.addcdiv(bottom, height * share * torch.addcmul(start, lead, share), denominator)
+        slope = torch.addcmul(start, torch.add(bent, lead, alpha=2), share) * (secant / denominator).square()
         return curve + (standard - inside), log_slope + slope.log()
 
     def generate(self, parameters: Tensor, u: Tensor) -> Tensor:
+        affine, sizes, slopes = parameters.split([2, 2 * self.bins, self.bins - 1])
         inside = u.clamp(-_REACH, _REACH)
-        left, width, bottom, height, start, end = self._bin(parameters, inside, along=1)
+        left, width, bottom, height, start, end = self._bin(sizes, slopes, inside, along=1)
         secant, rise = height / width, (inside - bottom) / height
         # The share of the bin's width is the root in [0, 1] of a quadratic.
         linear = start - rise * (start + end - 2 * secant)
         root = (linear.square() + 4 * (secant - linear) * secant * rise).clamp(min=0).sqrt()
         standard = left + width * 2 * secant * rise / (linear + root) + (u - inside)
-        return super().generate(parameters[:2], standard)
+        return super().generate(affine, standard)
 
-    def _bin(self, parameters: Tensor, point: Tensor, along: int) -> tuple[Tensor, ...]:
+    def _bin(self, sizes: Tensor, slopes: Tensor, point: Tensor, along: int) -> tuple[Tensor, ...]:
         """Return the left edge, width, bottom, height and end slopes of the bin that holds the point."""
-        bins = self.bins
-        shares = parameters[2 : 2 * bins + 2].unflatten(0, (2, bins)).softmax(1)
-        sizes = 2 * _REACH * (_LEAST + (1 - bins * _LEAST) * shares)
-        ends = sizes.cumsum(1) - _REACH
-        index = (point > ends[along, :-1]).sum(0, keepdim=True)
-
-        def at(table: Tensor, index: Tensor) -> Tensor:
-            return table.expand(-1, *index.shape[1:]).gather(0, index)[0]
-
-        def slope(knot: Tensor) -> Tensor:
-            raw = at(parameters[2 * bins + 2 :], (knot - 1).clamp(0, bins - 2))
-            inner = _LEAST + softplus(raw + math.log(math.expm1(1 - _LEAST)))
-            return inner.masked_fill((knot[0] == 0) | (knot[0] == bins), 1.0)
-
-        width, height = at(sizes[0], index), at(sizes[1], index)
-        return at(ends[0], index) - width, width, at(ends[1], index) - height, height, slope(index), slope(index + 1)
+        bins, batch = self.bins, sizes.shape[1:]
+        shares = sizes.reshape(2, bins, batch.numel()).softmax(1)
+        # A product is far quicker than `cumsum` along an early axis.
+        sums = sizes.new_ones(bins + 1, bins).tril(-1)
+        least = 2 * _REACH * _LEAST * sums.sum(1, keepdim=True) - _REACH
+        knots = torch.baddbmm(least, sums.expand(2, -1, -1), shares, alpha=2 * _REACH * (1 - bins * _LEAST))
+        knots = knots.view(2, bins + 1, *batch)
+        index = (point > knots.detach()[along, 1:-1]).sum(0, dtype=torch.uint8).long()
+        ends = torch.stack([index, index + 1])
+        left, right, bottom, top = (
+            knots.expand(2, -1, *index.shape).gather(1, ends.expand(2, *ends.shape)).flatten(0, 1).unbind()
+        )
+        # The outer knots have slope 1, which a raw value of 0 gives.
+        raw = torch.constant_pad_nd(slopes, (0, 0) * len(batch) + (1, 1)).expand(-1, *index.shape).gather(0, ends)
+        start, end = (_LEAST + softplus(raw + math.log(math.expm1(1 - _LEAST)))).unbind()
+        return left, right - left, bottom, top - bottom, start, end
 
 
 def named_transformer(name: str, bins: int) -> AffineTransformer:

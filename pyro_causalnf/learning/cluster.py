@@ -1,5 +1,6 @@
 """The few things that processes of one torch.distributed job say to each other during a fit."""
 
+import pickle
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -27,11 +28,20 @@ class Cluster:
         return items
 
     def from_first(self, compute: Callable[[], T]) -> T:
-        """Compute in the first process only, and give all of them the result."""
-        box: list[Any] = [compute() if self.rank == 0 else None]
-        if self.size > 1:
-            dist.broadcast_object_list(box)
-        return box[0]
+        """Compute in the first process only, and give all of them the result, or the error."""
+        if self.size == 1:
+            return compute()
+        box: list[Any] = [None, None]
+        if self.rank == 0:
+            try:
+                box[0] = _pickled(compute())
+            except Exception as error:
+                # Otherwise the other processes would wait for ever.
+                box[1] = error
+        dist.broadcast_object_list(box)
+        if box[1] is not None:
+            raise box[1]
+        return pickle.loads(box[0])
 
     def sum(self, tensor: Tensor) -> Tensor:
         """Add up a tensor over the processes."""
@@ -39,3 +49,13 @@ class Cluster:
             tensor = tensor.contiguous().clone()
             dist.all_reduce(tensor)
         return tensor
+
+
+def _pickled(item: object) -> bytes:
+    try:
+        return pickle.dumps(item)
+    except (pickle.PicklingError, AttributeError) as error:
+        raise TypeError(
+            f"A distributed fit must send its mechanisms to every process, but: {error}. Define a hand-written "
+            "mechanism at the top level of a module, not as a lambda or inside a function."
+        ) from None

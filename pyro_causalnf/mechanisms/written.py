@@ -7,13 +7,14 @@ from pyro.distributions import TorchDistribution
 from pyro.poutine.messenger import Messenger
 from torch import Tensor, nn
 from torch.distributions import constraints, transform_to
+from torch.overrides import TorchFunctionMode
 
 from pyro_causalnf.errors import unknown
 from pyro_causalnf.mechanisms.base import Mechanism
 from pyro_causalnf.mechanisms.domain import Domain
 from pyro_causalnf.seeding import seeded
 
-__all__ = ["Equation", "OwnParams", "TrainedMechanism", "WrittenMechanism"]
+__all__ = ["Answering", "Equation", "OwnParams", "TrainedMechanism", "WrittenMechanism"]
 
 Equation = Callable[[Mapping[str, Tensor]], TorchDistribution]
 
@@ -96,14 +97,42 @@ class TrainedMechanism(WrittenMechanism):
         if not self.params.constraints:
             return super().forward(values)
         # Pyro's handlers are shared by all threads. `seeded` makes them take turns.
-        with seeded(None), _Answering(self.params):
+        with seeded(None), Answering(self.params):
             return super().forward(values)
 
 
-class _Answering(Messenger):
+class Answering(Messenger):
+    """Answers `pyro.param` from `params`, hidden from other handlers."""
+
     def __init__(self, params: OwnParams) -> None:
         super().__init__()
-        self.params = params
+        self.params, self._substitution = params, _Substitution()
+
+    def __exit__(self, *error: Any) -> None:
+        if self._substitution.values:
+            self._substitution.__exit__(*error)
+        super().__exit__(*error)
 
     def _pyro_param(self, msg: Any) -> None:
         msg.update(value=self.params[msg["name"]], done=True, stop=True)
+        # After `pyro.module`, a module goes on using its own weights, whatever the answer was.
+        if isinstance(original := msg["args"][-1], nn.Parameter):
+            if not self._substitution.values:
+                self._substitution.__enter__()
+            self._substitution.values[original] = msg["value"]
+
+
+class _Substitution(TorchFunctionMode):
+    """Makes every torch function read other values in place of some weights."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.values: dict[Tensor, Tensor] = {}
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return function(*self._swapped(args), **{key: self._swapped(item) for key, item in (kwargs or {}).items()})
+
+    def _swapped(self, item: Any) -> Any:
+        if type(item) in (list, tuple):
+            return type(item)(map(self._swapped, item))
+        return self.values.get(item, item) if isinstance(item, nn.Parameter) else item

@@ -19,7 +19,7 @@ from pyro_causalnf.observations import Observations
 from pyro_causalnf.observations.order import SKETCH_SIZE
 from pyro_causalnf.scm import StructuralModel
 from pyro_causalnf.seeding import seeded
-from pyro_causalnf.tables.columns import Kind
+from pyro_causalnf.tables.columns import Kind, LabelledColumn
 from pyro_causalnf.tables.frames import Table, backend_of, named_columns, to_pandas
 from pyro_causalnf.tables.roots import fit_copula
 from pyro_causalnf.tables.schema import Schema
@@ -165,6 +165,12 @@ class TableFit:
         frame: pd.DataFrame | None = None,
     ) -> Parts:
         """Give every learnt mechanism a posterior, and note what queries need to know of the table's `rows` rows."""
+        for node, column in schema.columns.items():
+            if isinstance(column, LabelledColumn) and mechanisms[node].domain.levels != column.domain.levels:
+                raise ValueError(
+                    f"Column {node!r} holds the labels {column.describe()}, coded 0, 1, ..., but its mechanism can "
+                    f"give other values. Return a Categorical over its {len(column.labels)} codes."
+                )
         model = StructuralModel(self.graph, mechanisms)
         if lacking := [node for node, m in mechanisms.items() if m.learner is not None and not with_posterior(m)]:
             multiple = rows / (len(sample) if sample.counts is None else float(sample.counts.sum()))

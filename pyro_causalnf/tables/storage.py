@@ -44,7 +44,7 @@ def save(model: TableModel, path: str | os.PathLike[str]) -> None:
         try:
             mechanism, own = to_record(model.mechanism(node))
         except TypeError as error:
-            raise TypeError(f"Cannot save node {node!r}. {error} Save the model before replacing it.") from None
+            raise TypeError(f"Cannot save node {node!r}. {error} Learn it with cnf.Flow() or the default.") from None
         mechanisms.append(mechanism)
         tensors |= {f"{position}/{key}": tensor for key, tensor in own.items()}
     record = {

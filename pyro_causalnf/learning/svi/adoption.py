@@ -3,22 +3,22 @@
 import copy
 import math
 from collections.abc import Mapping
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 import pyro
 import torch
 from pyro.nn import PyroModule
-from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor, nn
 from torch.distributions import constraints, transform_to
 
 from pyro_causalnf.errors import listing
 from pyro_causalnf.learning.learner import NodeTask
+from pyro_causalnf.learning.svi.screening import check_gradients, check_rows
 from pyro_causalnf.mechanisms import Domain, Equation, Mechanism, WrittenMechanism
-from pyro_causalnf.mechanisms.written import OwnParams, TrainedMechanism
+from pyro_causalnf.mechanisms.written import Answering, OwnParams, TrainedMechanism
 from pyro_causalnf.observations import Rows
 
 __all__ = ["Adoption"]
@@ -35,19 +35,20 @@ class Adoption:
     @torch.enable_grad()
     def adopt(self, equation: Equation, task: NodeTask, rows: Rows) -> Mechanism:
         """Return the node's mechanism, in float64 unless the equation itself insists on float32."""
-        if strays := [parent for parent in getattr(equation, "parents", ()) if parent not in task.parents]:
-            raise ValueError(f"The mechanism of {task.name!r} reads {listing(strays)}, not its parents in the graph.")
+        if isinstance(equation, Mechanism) and (strays := set(equation.parents).difference(task.parents)):
+            raise ValueError(
+                f"The mechanism of {task.name!r} reads {listing(sorted(strays))}, not its parents in the graph."
+            )
         if isinstance(equation, nn.Module):
             equation = _detached_from_pyro(copy.deepcopy(equation, self._copies), task.name).to(rows.value.device)
         try:
             return self._adopt(equation, task, rows, torch.float64)
-        except RuntimeError as error:
-            if "dtype" not in str(error) and "scalar type" not in str(error):
-                raise
+        except RuntimeError:
+            # Code that calls .float() mixes dtypes. Any other error comes again.
             return self._adopt(equation, task, rows, torch.float32)
 
     def _adopt(self, equation: Equation, task: NodeTask, rows: Rows, dtype: torch.dtype) -> Mechanism:
-        parents, params = getattr(equation, "parents", list(task.parents)), OwnParams()
+        parents, params = equation.parents if isinstance(equation, Mechanism) else list(task.parents), OwnParams()
         align = _Align(dtype, {parent: len(task.parents[parent].shape) for parent in parents})
         probe = WrittenMechanism(parents, equation, task.domain).to(dtype)
         with pyro.poutine.block(), _Collecting(task.name, self._params, params, rows.value.new_empty(0, dtype=dtype)):
@@ -57,8 +58,10 @@ class Adoption:
             mechanism = equation
         else:
             mechanism = TrainedMechanism(parents, equation, task.domain, params)
-        _check_rows(task.name, distribution, rows)
-        _check_gradients(task.name, distribution.log_prob(rows.value), mechanism, params)
+        check_rows(task.name, distribution, rows)
+        check_gradients(task.name, distribution.log_prob(rows.value), mechanism, params)
+        if any(weight.requires_grad for weight in mechanism.parameters()):
+            _make_frozen_weights_buffers(mechanism)
         if not mechanism.support_is_inferred:
             mechanism.domain = _domain(task.domain, distribution)
             mechanism.register_forward_pre_hook(align)
@@ -82,14 +85,14 @@ class _Align:
         return (values,)
 
 
-class _Collecting(Messenger):
+class _Collecting(Answering):
     """Turns each `pyro.param` into a weight, and refuses the statements that a mechanism cannot make."""
 
     def __init__(
         self, node: str, known: dict[str, tuple[nn.Parameter, constraints.Constraint]], own: OwnParams, like: Tensor
     ) -> None:
-        super().__init__()
-        self.node, self.known, self.own, self.like = node, known, own, like
+        super().__init__(own)
+        self.node, self.known, self.like = node, known, like
 
     def _pyro_param(self, msg: Any) -> None:
         name = msg["name"]
@@ -97,9 +100,9 @@ class _Collecting(Messenger):
             self.known[name] = self._start(name, *msg["args"][1:], constraint=msg["kwargs"]["constraint"])
         weight, constraint = self.known[name]
         weight.data = weight.data.to(self.like)
-        if name not in self.own.constraints:
-            self.own.add(name, weight, constraint)
-        msg.update(value=self.own[name], done=True, stop=True)
+        if name not in self.params.constraints:
+            self.params.add(name, weight, constraint)
+        super()._pyro_param(msg)
 
     def _pyro_sample(self, msg: Any) -> None:
         if not (site_is_subsample(msg) or msg["infer"].get("_deterministic")):
@@ -134,8 +137,7 @@ class _NoStatements(nullcontext[None]):
 
 
 def _detached_from_pyro(module: nn.Module, node: str) -> nn.Module:
-    """Make a copied module plain: it leaves Pyro's store alone, and its parameters are the weights to train."""
-    has_trainable = any(weight.requires_grad for weight in module.parameters())
+    """Make a copied module plain: it leaves Pyro's store alone, and draws nothing at random."""
     for member in module.modules():
         if isinstance(member, PyroModule):
             if member._pyro_samples:
@@ -144,57 +146,28 @@ def _detached_from_pyro(module: nn.Module, node: str) -> nn.Module:
                     "PyroParam: the fit finds its value, and intervals allow for its uncertainty."
                 )
             vars(member)["_pyro_context"] = _NoStatements()
-        for name, weight in list(member.named_parameters(recurse=False, remove_duplicate=False)):
-            if has_trainable and not weight.requires_grad:
-                del member._parameters[name]
-                member._buffers[name] = weight.detach()
     return module.eval()
 
 
-def _check_rows(node: str, distribution: Any, rows: Rows) -> None:
-    if distribution.batch_shape not in ((), (1,), (len(rows),)):
-        raise ValueError(
-            f"The mechanism of {node!r} gives a distribution of batch shape {tuple(distribution.batch_shape)} for "
-            f"{len(rows)} rows. Give one per row: the likely cause is a layer's output that needs .squeeze(-1)."
-        )
-    if (outside := rows.value[~distribution.support.check(rows.value).expand(len(rows))]).numel():
-        raise ValueError(
-            f"Column {node!r} holds {outside.flatten()[0].item():g}, which is outside {distribution.support}, the "
-            f"support of its mechanism's {type(distribution).__name__}. Use a distribution that can give every value."
-        )
-
-
-def _check_gradients(node: str, log_density: Tensor, mechanism: Mechanism, params: OwnParams) -> None:
-    """Refuse a weight that would silently stay at its start."""
-    reached, seen, pending = set[int](), set[Any](), [log_density.grad_fn]
-    while pending:
-        if (step := pending.pop()) is not None and step not in seen:
-            seen.add(step)
-            reached |= {id(step.variable)} if hasattr(step, "variable") else set()
-            pending += [earlier for earlier, _ in step.next_functions]
-    if reached - set(map(id, mechanism.parameters())):
-        raise ValueError(
-            f"The mechanism of {node!r} uses weights that it does not own, such as those of a module that a function "
-            "calls. To train them, put the code in the forward method of a module that holds them, and pass that "
-            "module. To keep them as they are, call requires_grad_(False) on them."
-        )
-    names = dict(zip(map(id, params.unconstrained), params, strict=True))
-    weights = [(names.get(id(weight), name), weight) for name, weight in mechanism.named_parameters()]
-    if unused := [name for name, weight in weights if weight.requires_grad and id(weight) not in reached]:
-        raise ValueError(
-            f"No gradient reaches {listing(unused)} in the mechanism of {node!r}, so it cannot be trained. Compute "
-            "with tensors, not with .item() or NumPy, and remove or freeze what is not used."
-        )
+def _make_frozen_weights_buffers(module: nn.Module) -> None:
+    """A fitted mechanism is all frozen, so only this keeps later fits from moving what the user froze."""
+    for member in module.modules():
+        for name, weight in list(member.named_parameters(recurse=False, remove_duplicate=False)):
+            if not weight.requires_grad:
+                del member._parameters[name]
+                member._buffers[name] = weight.detach()
 
 
 def _domain(column: Domain, distribution: Any) -> Domain:
     """Return the values that the distribution can give, which may be more than the column happens to hold."""
     support = distribution.support
-    if column.shape or column.kind == "categorical":
+    if column.shape:
         return column
     if distribution.has_enumerate_support and column.levels:
-        levels = {*column.levels, *distribution.enumerate_support(expand=False).flatten().tolist()}
-        return replace(column, levels=tuple(sorted(levels)))
+        # A binomial whose number of trials varies has no one list of values.
+        with suppress(NotImplementedError):
+            levels = {*column.levels, *distribution.enumerate_support(expand=False).flatten().tolist()}
+            return replace(column, levels=tuple(sorted(map(float, levels))))
     lower, upper = (
         float(bound) if isinstance(bound := getattr(support, name, default), int | float) else default
         for name, default in (("lower_bound", -math.inf), ("upper_bound", math.inf))

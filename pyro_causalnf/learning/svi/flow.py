@@ -1,6 +1,6 @@
 """The paper's causal flow as a learner of a table's nodes."""
 
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import ClassVar, Literal
 
@@ -8,22 +8,24 @@ import torch
 from pyro.optim import PyroOptim
 
 from pyro_causalnf.flows.conditioner import check_hidden
+from pyro_causalnf.flows.mechanisms import FlowNode
 from pyro_causalnf.flows.transformers import named_transformer
 from pyro_causalnf.learning.learner import Learner, NodeTask, Reduce
-from pyro_causalnf.learning.svi.flow_stack import H, Stack, stackable
-from pyro_causalnf.learning.svi.flow_start import flow_nodes, untrained
-from pyro_causalnf.learning.svi.likelihood import Likelihood, converge
+from pyro_causalnf.learning.svi.flow_stack import Stack, stackable
+from pyro_causalnf.learning.svi.flow_start import MOST_ROWS, flow_nodes, is_determined, untrained
+from pyro_causalnf.learning.svi.last_layer import LastLayer
+from pyro_causalnf.learning.svi.likelihood import Likelihood
 from pyro_causalnf.learning.svi.loop import Loss, check_settings
 from pyro_causalnf.mechanisms import Mechanism
 from pyro_causalnf.observations import Batches
+from pyro_causalnf.observations.sampling import spread_rows
 from pyro_causalnf.saving import saved_as
 from pyro_causalnf.seeding import seeded
 
 __all__ = ["Flow"]
 
-# A gain in log-likelihood that moves no estimate by more than a fifth of its standard error.
-_CONVERGED_NATS = 0.02
-_MOST_REFIT_STEPS = 30
+# About this many rows give a standard error to a few percent.
+_POSTERIOR_ROWS = 4000
 
 
 @saved_as("Flow")
@@ -87,24 +89,39 @@ class Flow(Learner):
             for group in stackable(start for start in starts if start.needs_training):
                 with seeded(min(task.seed for task in tasks), device):
                     Stack(group, device).train(self.optimizer, self.loss, "Training flows" if progress else None)
-        for task in tasks:
-            rows, mechanism = task.rows(), mechanisms[task.name]
-            with torch.inference_mode(False):
-                if self.optimizer is None and (len(rows) <= H["polish"] or rows.total > 200_000):
-                    self.refit({task.name: mechanism.to(device)}, {task.name: [rows.to(device)].copy})
-                mechanism.to(rows.value.device).learner = self
-            mechanism.history = (("trained", rows[:: len(rows) // 5000 + 1].mean_log_density(mechanism)),)
-            yield task.name, mechanism
+            for task in tasks:
+                with seeded(task.seed, device):
+                    self._finish(task, mechanisms[task.name], device)
+        yield from mechanisms.items()
 
     def refit(
         self, mechanisms: Mapping[str, Mechanism], batches: Mapping[str, Batches], reduce: Reduce | None = None
     ) -> None:
         """Keep the hidden layers, and move each last layer to the mode of its posterior."""
         for node, mechanism in mechanisms.items():
-            for part, select in flow_nodes(mechanism):
-                if getattr(part, "spread", 1) <= 1e-7:
-                    continue
-                likelihood = Likelihood({node: part}, {node: batches[node]}, reduce, part.log_prior).selected(select)
-                weights = part.conditioner.last_layer()
-                scales = (part.precision + likelihood.totals()[0]).rsqrt()
-                converge(likelihood.optimizer(weights, _CONVERGED_NATS, self.loss, scales), weights, _MOST_REFIT_STEPS)
+            for part, likelihood in _likelihoods(node, mechanism, batches[node], reduce):
+                with seeded(0, part.precision.device), torch.inference_mode(False):
+                    layer = LastLayer(part, likelihood)
+                    if not is_determined(part):
+                        layer.maximise(self.loss)
+                    layer.keep_posterior()
+
+    def _finish(self, task: NodeTask, mechanism: Mechanism, device: torch.device) -> None:
+        rows = task.rows()
+        sample = rows[spread_rows(len(rows), _POSTERIOR_ROWS)]
+        # The stack sees only a sample of very many rows, and spreads whole numbers out. The last layer does neither.
+        is_rough = self.optimizer is None and (rows.total > MOST_ROWS or task.domain.discrete)
+        seen = (rows if is_rough or rows.weight is not None else sample).to(device)
+        for part, likelihood in _likelihoods(task.name, mechanism.to(device), [seen].copy):
+            if is_rough and not is_determined(part):
+                LastLayer(part, likelihood).maximise(self.loss)
+            LastLayer(part, likelihood, rows.total / seen.total).keep_posterior()
+        mechanism.to(rows.value.device).learner = self
+        mechanism.history = (("trained", sample.mean_log_density(mechanism)),)
+
+
+def _likelihoods(
+    node: str, mechanism: Mechanism, batches: Batches, reduce: Reduce | None = None
+) -> Iterator[tuple[FlowNode, Likelihood]]:
+    for part, select in flow_nodes(mechanism):
+        yield part, Likelihood({node: part}, {node: batches}, reduce, part.log_prior).selected(select)

@@ -18,11 +18,11 @@ from pyro_causalnf.observations import Rows
 from pyro_causalnf.observations.rows import centre_and_spread
 from pyro_causalnf.seeding import normal, uniform
 
-__all__ = ["Start", "flow_nodes", "untrained"]
+__all__ = ["MOST_ROWS", "Start", "flow_nodes", "is_determined", "untrained"]
 
 _BINARY = Domain("ordinal", levels=(0.0, 1.0))
 # The hidden layers are trained on a sample of this size. The last layer then sees all rows.
-_MOST_ROWS = 200_000
+MOST_ROWS = 200_000
 # An ordered node's parents move this many smooth patterns of its logits.
 _MOST_ORDERED_CONTRASTS = 11
 # A node that its parents determine still needs a density. In standard deviations of the node.
@@ -34,7 +34,7 @@ class Start:
     """An untrained mechanism and its rows, of which the first `kept` are to train on and the rest are held out.
 
     Attributes:
-        table: The standardised inputs, then three more lines: the target, its width, and the weight. The target is a
+        table: The target, its width, the weight and each standardised input, as `(lines, rows)`. The target is a
             level's code or a standardised value. That of an integer is spread evenly over its width.
         needs_training: Whether the start leaves anything to learn.
     """
@@ -75,6 +75,11 @@ def flow_nodes(
         yield from flow_nodes(mechanism.rest, lambda rows: _without(atom, select(rows)))
 
 
+def is_determined(node: FlowNode) -> bool:
+    """Whether a line through the parents leaves no noise, so that training could only do harm."""
+    return getattr(node, "spread", math.inf) <= _LEAST_SPREAD
+
+
 def _whether(atom: float, rows: Rows) -> Rows:
     return replace(rows, value=(rows.value == atom).to(rows.value.dtype))
 
@@ -85,9 +90,9 @@ def _without(atom: float, rows: Rows) -> Rows:
 
 def _sample(rows: Rows) -> Rows:
     """Resample systematically if there are too many rows, or if each stands for several that a split must part."""
-    if len(rows) <= _MOST_ROWS and rows.total <= len(rows) + 0.5:
+    if len(rows) <= MOST_ROWS and rows.total <= len(rows) + 0.5:
         return rows
-    count, reached = min(round(rows.total), _MOST_ROWS), rows.counts.cumsum(0)
+    count, reached = min(round(rows.total), MOST_ROWS), rows.counts.cumsum(0)
     points = (torch.arange(count).to(reached) + 0.5) * (reached[-1] / count)
     return replace(rows[torch.searchsorted(reached, points)], weight=None)
 
@@ -107,9 +112,9 @@ def _start(domain: Domain, parents: Mapping[str, Domain], rows: Rows, hidden: Se
         half = 0.5 * (domain.kind == "integer")
         low, high = (mechanism.link.apply(rows.value + shift) for shift in (-half, half))
         target = (low - mechanism.line[0] - mechanism.line[1:] @ matrix) / mechanism.spread
-        width, needs_training = (high - low) / mechanism.spread, mechanism.spread > _LEAST_SPREAD
+        width, needs_training = (high - low) / mechanism.spread, not is_determined(mechanism)
     return Start(
-        mechanism, torch.cat([matrix, torch.stack([target, width, rows.counts])]).float(), len(kept), needs_training
+        mechanism, torch.cat([torch.stack([target, width, rows.counts]), matrix]).float(), len(kept), needs_training
     )
 
 

@@ -1,21 +1,23 @@
 """The likelihood of some nodes' rows as a Pyro model, and its maximum."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import pyro
 import torch
-from pyro.infer import SVI
 from torch import Tensor
 
 from pyro_causalnf.learning.learner import Reduce
-from pyro_causalnf.learning.svi.loop import Loss, no_guide, private_store
-from pyro_causalnf.learning.svi.quasi_newton import QuasiNewton
+from pyro_causalnf.learning.svi.loop import Loss
+from pyro_causalnf.learning.svi.quasi_newton import Preconditioner, QuasiNewton
 from pyro_causalnf.mechanisms import Mechanism
 from pyro_causalnf.observations import Batches, Rows
 
-__all__ = ["Likelihood", "converge"]
+__all__ = ["Likelihood"]
+
+# A smaller gain per row is lost to rounding.
+_ROUNDING = 1e-13
 
 
 @dataclass(frozen=True)
@@ -54,57 +56,55 @@ class Likelihood:
                 counted = rows if rows.weight is None or bool(rows.weight.all()) else rows[rows.weight > 0]
                 yield from ((node, block) for block in counted.blocks())
 
-    def totals(self) -> tuple[float, float]:
-        """Return how many rows there are in all processes, and the number of processes."""
-        own = torch.tensor([sum(rows.total for _, rows in self.blocks()), 1], dtype=torch.float64)
-        device = next(iter(self.mechanisms.values())).parameters().__next__().device
-        rows, processes = (self.reduce(own.to(device)) if self.reduce else own).tolist()
-        return rows, processes
+    def log_densities(self) -> Iterator[tuple[Tensor, Rows]]:
+        """Yield each block's log-densities, and the block."""
+        for node, rows in self.blocks():
+            with pyro.poutine.block():
+                distribution = self.mechanisms[node](rows.parents)
+            yield distribution.log_prob(rows.value).double(), rows
 
-    @torch.no_grad()
     def mean(self) -> float:
         """Return the log-likelihood per row."""
-        sums = [
-            torch.stack(
-                [rows.counts @ self.mechanisms[node](rows.parents).log_prob(rows.value).double(), rows.counts.sum()]
-            )
-            for node, rows in self.blocks()
-        ]
-        weight = next(next(iter(self.mechanisms.values())).parameters())
-        total = sum(sums, weight.new_zeros(2, dtype=torch.float64))
-        log_likelihood, count = self.reduce(total) if self.reduce else total
-        return float(log_likelihood / count)
+        total = sum(float(log_density @ rows.counts) for log_density, rows in self.log_densities())
+        return self._number(total) / (self.count() or 1)
+
+    def count(self) -> float:
+        """Return the rows' total weight."""
+        return self._number(sum(rows.total for _, rows in self.blocks()))
+
+    def sum(self, own: Tensor) -> Tensor:
+        """Add a tensor up over the processes."""
+        return own if self.reduce is None else self.reduce(own)
 
     def selected(self, select: Callable[[Rows], Rows]) -> "Likelihood":
         """Return the likelihood of some of the rows of each batch."""
         return replace(self, batches={node: _mapped(select, batches) for node, batches in self.batches.items()})
 
     def optimizer(
-        self, weights: Mapping[str, Tensor], nats: float, loss: Loss | None, scales: Tensor | None = None
+        self,
+        weights: Mapping[str, Tensor],
+        loss: Loss | None,
+        preconditioners: Sequence[Preconditioner] = (),
+        nats: float = 0.0,
+        renew_every: int = 200,
     ) -> QuasiNewton:
         """Make an optimizer over all rows, which has converged when a step gains less than `nats`."""
-        count, processes = self.totals()
-        scale = 1 / (count or 1)
+        scale, processes = 1 / (self.count() or 1), self._number(1)
 
         def batches() -> Iterator[tuple[Any, ...]]:
-            share = scale / processes
+            prior_scale = scale / processes
             for node, rows in self.blocks():
-                yield {node: rows}, {node: scale}, share
-                share = 0.0
-            if share and self.log_prior is not None:
-                yield {}, {}, share
+                yield {node: rows}, {node: scale}, prior_scale
+                prior_scale = 0.0
+            if prior_scale and self.log_prior is not None:
+                yield {}, {}, prior_scale
 
-        scales = None if scales is None else scales / scale**0.5
-        # On very many rows, rounding hides a gain of a fixed size.
-        return QuasiNewton(self, weights, batches, max(nats * scale, 1e-13), loss, self.reduce, scales)
+        tolerance = max(nats * scale, _ROUNDING)
+        return QuasiNewton(self, weights, batches, preconditioners, tolerance, renew_every, loss, self.reduce)
 
-
-def converge(optimizer: QuasiNewton, weights: Mapping[str, Tensor], most_steps: int) -> None:
-    """Step SVI until the optimizer has converged, or the steps are spent."""
-    with private_store(weights.values()):
-        svi = SVI(optimizer.model, no_guide, optimizer, optimizer.loss_and_grads)
-        for _ in optimizer.steps(most_steps):
-            svi.step()
+    def _number(self, own: float) -> float:
+        device = next(next(iter(self.mechanisms.values())).parameters()).device
+        return float(self.sum(torch.tensor(own, dtype=torch.float64, device=device)))
 
 
 def _mapped(select: Callable[[Rows], Rows], batches: Batches) -> Batches:

@@ -185,6 +185,8 @@ def check_settings(optimizer: object, loss: object) -> None:
         )
     if isinstance(loss, type) or not (loss is None or callable(loss)):
         raise TypeError(f"loss must be a Pyro loss, such as pyro.infer.Trace_ELBO(), not {loss!r}.")
+    if type(loss).__name__.startswith("Jit"):
+        raise TypeError(f"The loss {type(loss).__name__} would trace one batch for ever. Use it without Jit.")
 
 
 def split_rows(count: int) -> tuple[Tensor, Tensor]:

@@ -6,7 +6,7 @@ from collections.abc import Generator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import partial
 from itertools import islice
-from typing import Self
+from typing import Any, Self
 
 import torch
 from pyro.optim import PyroOptim
@@ -15,7 +15,8 @@ from torch import Tensor
 from pyro_causalnf.errors import listing
 from pyro_causalnf.learning.learner import Learner, NodeTask, Reduce, sharing_weights
 from pyro_causalnf.learning.svi.adoption import Adoption
-from pyro_causalnf.learning.svi.likelihood import Likelihood, converge
+from pyro_causalnf.learning.svi.curvature import Curvature
+from pyro_causalnf.learning.svi.likelihood import Likelihood
 from pyro_causalnf.learning.svi.loop import (
     HELD_OUT_SHARE,
     Loss,
@@ -25,7 +26,8 @@ from pyro_causalnf.learning.svi.loop import (
     split_rows,
     train,
 )
-from pyro_causalnf.learning.svi.quasi_newton import FEW_WEIGHTS
+from pyro_causalnf.learning.svi.quasi_newton import QuasiNewton
+from pyro_causalnf.learning.svi.screening import check_density, check_rows, check_trend
 from pyro_causalnf.mechanisms import Equation, Mechanism
 from pyro_causalnf.observations import Batches, Rows
 from pyro_causalnf.seeding import seeded
@@ -36,7 +38,10 @@ __all__ = ["HandWritten"]
 _CONVERGED_NATS = 1e-6
 # An optimizer with a learning rate creeps, so its gains count only down to a tenth of a standard error.
 _CREEPING_NATS = 0.005
-_MOST_STEPS = 2000
+# Up to this many weights, outside a network, cannot overfit enough to be worth holding rows out.
+_FEW_WEIGHTS = 48
+_MOST_WEIGHTS_FOR_HESSIAN = 300
+_MOST_STEPS = 500
 _MOST_MINIBATCHES = 20_000
 _BATCH_ROWS = 4096
 _SHRINKAGES = (*(10.0**-power for power in range(1, 13)), 0.0)
@@ -47,8 +52,9 @@ class HandWritten(Learner):
     """Trains a mechanism that you wrote, with Pyro's SVI on the node's sample site.
 
     `fit` wraps functions and modules in it. Use it yourself to give one node its own optimizer or loss.
-    A copy is trained, and your object stays as it was. With the default optimizer, up to 48 weights reach the maximum
-    of the likelihood in any units, or the fit raises. More weights stop early if held-out rows show overfitting.
+    A copy is trained, and your object stays as it was. With the default optimizer, the weights reach the maximum of the
+    likelihood in any units, or the fit raises. A network, or over 48 weights, stops early once held-out rows show
+    overfitting.
 
     Args:
         equation: A function or a module from a dict of the parents' values to a Pyro distribution. Its `pyro.param`s
@@ -99,7 +105,9 @@ class HandWritten(Learner):
                     self._of(nodes)._train(likelihood, f"Training {listing(nodes)}" if progress else None)
             for node in nodes:
                 mechanism = mechanisms[node].requires_grad_(False)
-                _check_density(node, mechanism, rows[node])
+                check_density(node, mechanism, rows[node])
+                if has_weights and self._of(nodes).optimizer is None and _is_network(_weights(likelihood)):
+                    check_trend(node, mechanism, rows[node])
                 mechanism.learner = self if has_weights else None
                 mechanism.history = (("trained" if has_weights else "stated", rows[node].mean_log_density(mechanism)),)
                 yield node, mechanism
@@ -110,7 +118,13 @@ class HandWritten(Learner):
         for nodes in sharing_weights(mechanisms):
             likelihood = Likelihood({n: mechanisms[n] for n in nodes}, {n: batches[n] for n in nodes}, reduce)
             with seeded(0, next(mechanisms[nodes[0]].parameters()).device):
-                self._of(nodes)._maximise(likelihood, patience=2)
+                try:
+                    _raise_if(self._of(nodes)._maximise(likelihood, patience=2), likelihood)
+                except ValueError:
+                    # A later batch may hold a value that the first fit never saw.
+                    for node, rows in likelihood.blocks():
+                        check_rows(node, mechanisms[node](rows.parents), rows)
+                    raise
 
     def _of(self, nodes: Sequence[str]) -> "HandWritten":
         first, *others = (self._by_node.get(node, self) for node in nodes)
@@ -123,7 +137,7 @@ class HandWritten(Learner):
             self._descend(likelihood, self.optimizer, progress)
             return
         weights = _weights(likelihood)
-        optimizer = likelihood.optimizer(weights, _CONVERGED_NATS, self.loss)
+        optimizer = likelihood.optimizer(weights, self.loss)
         start = optimizer.point
 
         def loss_at(point: Tensor) -> float:
@@ -131,54 +145,56 @@ class HandWritten(Learner):
                 return optimizer.loss_at(point)
 
         # In large units a start may overflow, or saturate a sigmoid and pass for the optimum. A smaller one does not.
-        fallback_loss, shrinkage = min((loss_at(start * factor), -factor) for factor in _SHRINKAGES)
-        if math.isfinite(loss_at(start)):
-            self._maximise(likelihood, progress=progress, may_fail=True)
-        if math.isfinite(fallback_loss) and not loss_at(optimizer.point) <= fallback_loss:
-            optimizer.point = start * -shrinkage
-            self._maximise(likelihood, progress=progress)
-        elif _count(weights) <= FEW_WEIGHTS and math.isfinite(fallback_loss):
-            self._maximise(likelihood)
+        losses = {factor: loss_at(start * factor) for factor in _SHRINKAGES}
+        shrinkage = min(losses, key=losses.__getitem__)
+        failure = self._maximise(likelihood, progress) if math.isfinite(loss_at(start)) else None
+        if losses[shrinkage] < loss_at(optimizer.point):
+            optimizer.point = start * shrinkage
+            failure = self._maximise(likelihood, progress)
+        _raise_if(failure, likelihood)
 
-    def _maximise(
-        self, likelihood: Likelihood, patience: int = 10, progress: str | None = None, may_fail: bool = False
-    ) -> None:
-        """Go to the maximum of the likelihood, unless there are many weights and they overfit on the way."""
+    def _maximise(self, likelihood: Likelihood, progress: str | None = None, patience: int = 10) -> str | None:
+        """Go to the maximum of the likelihood, unless the weights overfit on the way. Return why it failed, if so."""
         weights = _weights(likelihood)
-        if has_many := _count(weights) > FEW_WEIGHTS:
+        if may_overfit := _may_overfit(weights):
             kept, held = (likelihood.selected(partial(_part, side)) for side in (0, 1))
-            optimizer = kept.optimizer(weights, _CREEPING_NATS, self.loss)
-            steps, loss = optimizer.steps(_MOST_STEPS), optimizer.loss_and_grads
+            optimizer = self._quasi_newton(kept, _CREEPING_NATS)
+            options: dict[str, Any] = {"check_every": 5, "patience": patience, "progress": progress}
             train(
                 kept,
                 weights,
-                steps,
+                optimizer.steps(4 * _MOST_STEPS),
                 held.mean,
                 optimizer,
-                loss=loss,
-                check_every=5,
-                patience=patience,
-                progress=progress,
+                loss=optimizer.loss_and_grads,
+                **options,
             )
-            if not optimizer.has_converged:
-                return
-        optimizer = likelihood.optimizer(weights, _CONVERGED_NATS, self.loss)
-        converge(optimizer, weights, _MOST_STEPS // 4)
-        if not (has_many or may_fail) and (optimizer.is_blocked or not optimizer.has_converged):
-            cause = (
-                "it ran into weights that the distribution refuses. Constrain them, as with constraints.positive"
-                if optimizer.is_blocked
-                else "the likelihood kept rising. Start nearer, rescale the columns, or pass optimizer="
-            )
-            raise ValueError(f"The fit of {listing(likelihood.mechanisms)} did not converge: {cause}.")
+        if not may_overfit or (optimizer.has_converged and not _is_network(weights)):
+            optimizer = self._quasi_newton(likelihood, _CONVERGED_NATS)
+            optimizer.run(_MOST_STEPS, progress)
+        if optimizer.has_bad_gradient:
+            return "the log-density or its gradient is not finite. Look for a log, a root or a division at 0"
+        if optimizer.is_blocked and (optimizer.has_converged or not may_overfit):
+            return "it ran into weights that the distribution refuses. Constrain them, as with constraints.positive"
+        if not (optimizer.has_converged or may_overfit):
+            return "the likelihood kept rising. Start nearer, rescale the columns, or pass optimizer="
+        return None
+
+    def _quasi_newton(self, likelihood: Likelihood, nats: float) -> QuasiNewton:
+        weights = _weights(likelihood)
+        curvature, count = Curvature(likelihood, list(weights.values())), _count(weights)
+        if _is_network(weights) or count > _MOST_WEIGHTS_FOR_HESSIAN:
+            return likelihood.optimizer(weights, self.loss, [curvature.diagonal], nats)
+        whole = [curvature.hessian, curvature.information]
+        return likelihood.optimizer(weights, self.loss, whole, nats, renew_every=5 + count // 10)
 
     def _descend(self, likelihood: Likelihood, optimizer: PyroOptim, progress: str | None) -> None:
         """Step the user's optimizer on minibatches."""
         weights, kept, held = _weights(likelihood), likelihood, likelihood
-        if _count(weights) > FEW_WEIGHTS:
+        if _may_overfit(weights):
             kept, held = (likelihood.selected(partial(_part, side)) for side in (0, 1))
         rows = {node: next(iter(batches())) for node, batches in kept.batches.items()}
-        total = sum(own.total for own in rows.values())
+        total, whole = kept.count(), kept.optimizer(weights, self.loss)
 
         def batch(*positions: Tensor) -> tuple[dict[str, Rows], dict[str, float]]:
             drawn = {node: own[at] for (node, own), at in zip(rows.items(), positions, strict=True)}
@@ -189,7 +205,7 @@ class HandWritten(Learner):
             kept,
             weights,
             islice(map(batch, *positions), _MOST_MINIBATCHES),
-            held.mean,
+            held.mean if held is not kept else lambda: -whole.loss_at(whole.point),
             optimizer,
             loss=self.loss,
             patience=8,
@@ -219,6 +235,19 @@ def _count(weights: Mapping[str, Tensor]) -> int:
     return sum(weight.numel() for weight in weights.values())
 
 
+def _is_network(weights: Mapping[str, Tensor]) -> bool:
+    return sum(weight.dim() > 1 for weight in weights.values()) > 1
+
+
+def _may_overfit(weights: Mapping[str, Tensor]) -> bool:
+    return _is_network(weights) or _count(weights) > _FEW_WEIGHTS
+
+
+def _raise_if(failure: str | None, likelihood: Likelihood) -> None:
+    if failure is not None:
+        raise ValueError(f"The fit of {listing(likelihood.mechanisms)} did not converge: {failure}.")
+
+
 def _part(side: int, rows: Rows) -> Rows:
     """Return the rows to train on (0) or to hold out (1), the same on every call."""
     with seeded(0):
@@ -227,12 +256,3 @@ def _part(side: int, rows: Rows) -> Rows:
             held = torch.binomial(rows.counts.floor().cpu(), torch.tensor([HELD_OUT_SHARE]).double()).to(rows.value)
             return replace(rows, weight=(weight := held if side else rows.counts - held))[weight > 0]
         return rows[split_rows(len(rows))[side].to(rows.value.device)]
-
-
-def _check_density(node: str, mechanism: Mechanism, rows: Rows) -> None:
-    log_density = mechanism(rows.parents).log_prob(rows.value)
-    if (bad := ~log_density.isfinite()).any():
-        raise ValueError(
-            f"The mechanism of {node!r} gives the value {rows.value[bad].flatten()[0].item():g} a log-density of "
-            f"{log_density[bad][0].item()}. Use a distribution that can give every value, or start its weights nearer."
-        )
