@@ -17,6 +17,7 @@ ModuleT = TypeVar("ModuleT", bound=nn.Module)
 T = TypeVar("T")
 
 _REQUIRES_GRAD = attrgetter("requires_grad")
+_OF_EVERY_MODULE = set(vars(nn.Module()))
 # These buffers say how uncertain the weights are. They can be large, and no derived function reads them.
 _UNREAD = ("precision", "posterior_root")
 
@@ -28,9 +29,10 @@ class _Snapshot:
         self.registries: list[Any] = [
             registry
             for member in module.modules()
-            for registry in (vars(member), member._modules, member._parameters, member._buffers)
+            for registry in (member._modules, member._parameters, member._buffers)
             if registry
         ]
+        self.registries += [vars(member) for member in module.modules() if vars(member).keys() - _OF_EVERY_MODULE]
         self.members = self._members()
         buffers = [buffer for name, buffer in module.named_buffers() if not name.endswith(_UNREAD)]
         self.tensors = [*module.parameters(), *buffers]
@@ -38,7 +40,7 @@ class _Snapshot:
         # valid. `Tensor.numpy` would give views too, but fails under `torch.func`.
         self.addresses = list(map(Tensor.data_ptr, self.tensors))
         self.storages = [tensor.untyped_storage() for tensor in self.tensors]
-        self.views = [(ctypes.c_char * held.nbytes()).from_address(held.data_ptr()) for held in self.storages]
+        self.views = [memoryview((ctypes.c_char * s.nbytes()).from_address(s.data_ptr())) for s in self.storages]
         self.contents = b"".join(self.views)
 
     def holds(self) -> bool:

@@ -41,6 +41,14 @@ def test_an_effect_through_a_rare_event(name):
     assert mean_effect(mechanism, x) == pytest.approx(truth, rel=0.35)
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_two_modes_keep_their_shares(seed):
+    rng = np.random.default_rng(seed)
+    value = torch.tensor(rng.normal(np.where(rng.random(1000) < 0.6, 1, -1), 0.25))
+    mechanism = fit_mechanism(Domain(), {}, Rows({}, value), seed=0).requires_grad_(False)
+    assert mechanism({}).cdf(0.0).item() == pytest.approx((value < 0).double().mean().item(), abs=0.025)
+
+
 def test_noise_with_a_sharp_edge_keeps_its_edge_over_least_squares():
     rng = np.random.default_rng(50)
     x, t = rng.normal(size=ROWS), rng.integers(2, size=ROWS)

@@ -46,7 +46,7 @@ def with_corrected_mean(
 
     errors = rows.with_value(residual)
     start = blank(Domain(), parents, links(Domain(), errors)[0], errors, generator)
-    centred = Centred(mechanism, first_candidate(start, robust=False).finished())
+    centred = Centred(mechanism, first_candidate(start, networks=False, robust=False).finished())
     for _ in range(_SCORING_ROUNDS if centred.shift(rows.parents).square().mean() > _SMALL_SHIFT**2 else 0):
         error, response = centred.scoring_step()
         maximise(error, rows.with_value(response(rows.parents, rows.value)), _STEPS, _TOLERANCE)

@@ -1,5 +1,7 @@
 """Steps that refine the noise of a numeric candidate. Each returns what it was given unless it finds better."""
 
+import copy
+
 from torch import Tensor
 
 from pyro_causalnf.learning.search.candidate import MAX_STEPS, Candidate
@@ -8,9 +10,11 @@ from pyro_causalnf.learning.search.residuals import Residuals
 from pyro_causalnf.mechanisms.scalar.numeric import Numeric
 from pyro_causalnf.mechanisms.scalar.regressor import Regressor
 
-__all__ = ["with_scale", "with_shape", "with_varying_shape"]
+__all__ = ["with_centred_noise", "with_scale", "with_shape", "with_varying_shape"]
 
 _LARGE_GAIN = 0.05  # nats per row; after such a step the residuals show something new
+_LEAST_GAIN_OF_HEIGHT = 0.5  # nats, as much as sampling error is worth
+_OVER_RELAXATION = 1.5  # the other weights undo about a third of a step in the height
 _MAX_NOISE = 3.5  # keeps outliers from ruling the third and fourth moments
 
 
@@ -22,6 +26,18 @@ def with_shape(candidate: Candidate[Numeric], max_steps: int = MAX_STEPS) -> Can
     if candidate.mechanism.shape is None:
         return candidate
     return candidate.changed("shape", shape=None).unless_clearly_beaten(candidate)
+
+
+def with_centred_noise(candidate: Candidate[Numeric]) -> Candidate[Numeric]:
+    """Fit the height of the shape's spline by coordinate ascent. It is no weight, but sets the shares of two modes."""
+    for _ in range(3):
+        rows, shape = candidate.rows, copy.deepcopy(candidate.mechanism.shape)
+        mean = float(rows.counts @ Residuals(candidate).noise) / rows.total
+        if shape is None or rows.total * mean**2 / 2 < _LEAST_GAIN_OF_HEIGHT:
+            break
+        shape.height -= _OVER_RELAXATION * mean
+        candidate = candidate.unless_beaten(candidate.changed("shape", shape=shape))
+    return candidate
 
 
 def with_scale(candidate: Candidate[Numeric]) -> Candidate[Numeric]:

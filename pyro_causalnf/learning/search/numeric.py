@@ -8,7 +8,7 @@ from pyro_causalnf.learning.search.candidate import Candidate
 from pyro_causalnf.learning.search.curvature import scoring_step
 from pyro_causalnf.learning.search.design import Design
 from pyro_causalnf.learning.search.location import blank, first_candidate, links, optimism
-from pyro_causalnf.learning.search.noise import with_scale, with_shape, with_varying_shape
+from pyro_causalnf.learning.search.noise import with_centred_noise, with_scale, with_shape, with_varying_shape
 from pyro_causalnf.learning.search.regression import fit_line
 from pyro_causalnf.learning.search.residuals import Residuals
 from pyro_causalnf.mechanisms import Domain
@@ -47,7 +47,9 @@ def fit_numeric(
     has_noise = candidate.mechanism.log_scale.affine.weight[0] > _LOG_SCALE_OF_ROUNDING
     if has_noise and candidate.location_dof < _MOST_DOF_PER_ROW * rows.total:
         candidate = _linear_if_enough(_with_noise(candidate))
-        candidate = candidate if candidate.mechanism.shape is None else with_varying_shape(candidate)
+        candidate = (
+            candidate if candidate.mechanism.shape is None else with_varying_shape(with_centred_noise(candidate))
+        )
     if candidate.is_robust and len(candidate.mechanism.history) == 1:
         # No stage took the outliers in, so the mean and the scale must.
         candidate = first_candidate(candidate, robust=False)
@@ -55,7 +57,7 @@ def fit_numeric(
         return _finished(candidate, domain)
     base = _finished(candidate.changed("mean", shape=None), domain)
     noise = Rows({}, base(rows.parents).to_noise(rows.value), rows.weight)
-    mechanism = Reshaped(base, with_shape(_start(Domain(), {}, noise, generator)).finished())
+    mechanism = Reshaped(base, with_centred_noise(with_shape(_start(Domain(), {}, noise, generator))).finished())
     mechanism.history = (*candidate.mechanism.history, ("mean", rows.mean_log_density(mechanism)))
     return mechanism
 

@@ -17,6 +17,7 @@ from pyro_causalnf.saving import saved_as
 __all__ = ["Centred", "mean_residual"]
 
 _MAX_SHIFT = 1.0  # in standard deviations of the noise; off the data, more would run into its long tails
+_VALUES_AT_ONCE = 2**15  # few enough to stay in the processor's cache
 _LEAST_SLOPE = 1e-3  # in standard deviations of the node, for a row whose value hardly moves with its noise
 
 
@@ -59,11 +60,10 @@ class Centred(SearchedMechanism):
 def mean_residual(distribution: Staged, value: Tensor) -> Tensor:
     """Return the value less its mean, over the slope of that mean in a shift of the noise."""
     grid, masses = distribution.quadrature()
-    mean, slope = torch.zeros_like(value), torch.zeros_like(value)
-    for noise, mass in zip(grid.tolist(), masses.tolist(), strict=True):
-        quantile = distribution.from_noise(noise)
-        mean.add_(quantile, alpha=mass)
-        slope.add_(quantile, alpha=mass * noise)  # Stein's lemma
+    # By Stein's lemma the slope is the mean of the value times its noise.
+    moments, size = value.new_zeros(2, 1), max(_VALUES_AT_ONCE // max(len(value), 1), 1)
+    for noise, mass in zip(grid.split(size), masses.split(size), strict=True):
+        moments = moments + torch.stack([mass, mass * noise]) @ distribution.from_noise(noise[:, None])
     # The mean covers only the grid, so a wild value counts as lying at its end.
-    value = value.clamp(distribution.from_noise(grid[0]), distribution.from_noise(grid[-1]))
+    (mean, slope), value = moments, value.clamp(*distribution.from_noise(grid[[0, -1], None]))
     return (value - mean) / slope.clamp(min=_LEAST_SLOPE * cast(Link, distribution.stages[0]).spread)
