@@ -20,6 +20,7 @@ from pyro_causalnf.observations import Rows
 __all__ = ["MAX_STEPS", "Candidate"]
 
 MechanismT = TypeVar("MechanismT", bound=RegressionMechanism)
+ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
 _PENALTY = 1.5  # nats per degree of freedom: more than AIC's 1, because the features were also searched for
 _TOLERANCE = 0.2  # nats; sampling error alone is worth 0.5 per weight
@@ -62,9 +63,7 @@ class Candidate(Generic[MechanismT]):
 
     def changed(self, step: str, max_steps: int = MAX_STEPS, **modules: nn.Module | None) -> Self:
         """Copy the mechanism with some of its modules replaced, and maximise over all its weights."""
-        # The inputs never change and the replaced modules are not wanted, so neither is copied.
-        kept = {id(module): module for name, module in self.mechanism.named_children() if name in {"inputs", *modules}}
-        mechanism = copy.deepcopy(self.mechanism, kept)
+        mechanism = _with_own_weights(self.mechanism)
         for name, module in modules.items():
             setattr(mechanism, name, module)
         optimum = maximise(mechanism, self.rows, max_steps, _TOLERANCE, sampler=self.search.generator)
@@ -111,3 +110,12 @@ class Candidate(Generic[MechanismT]):
     def unless_clearly_beaten(self, rival: Self) -> Self:
         """The same, with the margin that a rival with more flexible noise needs."""
         return self.unless_beaten(rival, _NOISE_MARGIN + _OVERFIT_MARGIN * self.location_dof**2 / self.rows.total)
+
+
+def _with_own_weights(module: ModuleT) -> ModuleT:
+    """Copy a module but share its buffers, which no step writes to. That is many times quicker than a deep copy."""
+    copied = copy.copy(module)
+    copied._buffers = dict(module._buffers)
+    copied._parameters = {name: nn.Parameter(weight.clone()) for name, weight in module.named_parameters(recurse=False)}
+    copied._modules = module._modules | {name: _with_own_weights(child) for name, child in module.named_children()}
+    return copied
