@@ -22,6 +22,7 @@ __all__ = [
     "resample",
     "spread_ranks",
     "wide_scores",
+    "widened_prior",
 ]
 
 
@@ -74,9 +75,14 @@ def by_enumeration(blocks: Blocks, count: int) -> Particles:
 
 def by_weighting(blocks: Blocks, count: int) -> Particles:
     """Likelihood weighting (Fung and Chang, 1989) from a widened prior. For one cell this is a quadrature."""
+    state, log_weights = widened_prior(blocks, count)
+    return Particles.of(state, state.terms.sum(1) + log_weights)
+
+
+def widened_prior(blocks: Blocks, count: int) -> tuple[State, Tensor]:
+    """Return particles that reach far into the prior's tails, and the log-weights that make up for it."""
     scores, log_density = wide_scores(spread_ranks(blocks, count), blocks.used)
-    state = blocks.evaluate(scores)
-    return Particles.of(state, state.terms.sum(1) + log_prior(scores, blocks.used) - log_density)
+    return blocks.evaluate(scores), log_prior(scores, blocks.used) - log_density
 
 
 def wide_scores(ranks: Tensor, used: Tensor) -> tuple[Tensor, Tensor]:

@@ -27,6 +27,8 @@ _MOST_COMBINATIONS = 256
 _MOST_SOLVED = 12
 # The standard error, in nats, at which a log-probability is good enough. It is read from groups of particles.
 _ERROR, _GROUPS = 0.04, 8
+# By Markov's inequality, an unbiased estimate of the evidence is this many nats too high less than once in 20,000.
+_OVERSHOOT = 10.0
 
 
 class _Stage(NamedTuple):
@@ -39,19 +41,19 @@ class _Stage(NamedTuple):
     """
 
     sample: Callable[[Blocks, int], Particles]
-    searches: bool = True
+    searches: bool = False
     lenience: int = 1
 
 
 _ENUMERATION = _Stage(by_enumeration)
-_WEIGHTING = _Stage(by_weighting, searches=False)
+_WEIGHTING = _Stage(by_weighting)
 _SOLVING, _LOCAL_SOLVING = (_Stage(partial(by_solving, reach=reach)) for reach in (1.0, 0.25))
 # By the number of particles for each effective one that is wanted.
 _TEMPERING = {
-    16: _Stage(partial(by_tempering, moves=1), searches=False),
-    64: _Stage(partial(by_tempering, moves=2)),
-    256: _Stage(partial(by_tempering, moves=3), lenience=2),
-    2048: _Stage(partial(by_tempering, moves=4), lenience=8),
+    16: _Stage(partial(by_tempering, moves=1)),
+    64: _Stage(partial(by_tempering, moves=2), searches=True),
+    256: _Stage(partial(by_tempering, moves=3), searches=True, lenience=2),
+    2048: _Stage(partial(by_tempering, moves=4), searches=True, lenience=8),
 }
 
 
@@ -84,6 +86,7 @@ class Pools:
         self._least_size = (3 + 3 * blocks.dims).clamp(max=12)
         self.log_evidence = torch.zeros_like(self._starts, dtype=torch.float64)
         self.size, self.quality = self.log_evidence.clone(), self.log_evidence.clone()
+        self._least_evidence = self.log_evidence - math.inf
         self._run(_power_of_two((2 * self._copies).clamp(min=math.ceil(num_samples / 4))))
 
     def complaint(self, fails: Tensor) -> str:
@@ -111,7 +114,7 @@ class Pools:
         self._try(_ENUMERATION, (combinations > 0) & (combinations <= _MOST_COMBINATIONS), combinations.long())
         # With fewer particles than this, a level could go untried.
         unit = unit.maximum(_power_of_two(2 * levels.amax(1).clamp(min=1)))
-        self._escalate(_WEIGHTING, self.quality < 1, unit, (4, 32))
+        self._escalate(_WEIGHTING, self.quality < 1, unit, (4, 32, 128))
         # A learnt mechanism's support does not depend on its parents, so what one particle rules out, all do.
         is_stated = blocks.per_node(lambda mechanism: not mechanism.support_is_inferred)
         self.quality[self.log_evidence.isneginf() & ~(blocks.observed & is_stated).any(1)] = math.inf
@@ -163,6 +166,9 @@ class Pools:
         else:
             precision = _ERROR**2 / _GROUPS / shares.view(len(pools), _GROUPS, -1).sum(2).var(1).nan_to_num(1)
         quality = (size / self._least_size[pools]).minimum(precision * stage.lenience)
+        # An earlier sampler may have glimpsed a peak that this one lost.
+        floor, found = self._least_evidence[pools], self.log_evidence[pools]
+        quality[found < floor], self._least_evidence[pools] = 0, floor.maximum(found - _OVERSHOOT)
         if not stage.searches:
             likeliest = particles.state.terms.sum(1).argmax(1, keepdim=True)
             quality[(quality >= 1) & blocks.is_surprised(particles.state.pick(likeliest).scores)] = 0

@@ -4,10 +4,9 @@ import math
 
 import torch
 from torch import Tensor
-from torch.special import ndtri
 
 from pyro_causalnf.inference.blocks import Blocks, State
-from pyro_causalnf.inference.importance import Particles, resample, spread_ranks
+from pyro_causalnf.inference.importance import Particles, resample, widened_prior
 from pyro_causalnf.seeding import normal, permutation, uniform
 
 __all__ = ["by_tempering"]
@@ -21,16 +20,16 @@ _ACCEPTANCE = 0.35
 
 def by_tempering(blocks: Blocks, count: int, moves: int) -> Particles:
     """Raise each node's likelihood from the power 0 to 1, resampling and making `moves` pairs of moves at each step."""
-    state = blocks.evaluate(ndtri(spread_ranks(blocks, count)))
+    state, start = widened_prior(blocks, count)
     origins = torch.arange(count, device=blocks.rows.device).repeat(len(blocks), 1)
     final, final_origins = State(*map(Tensor.clone, state)), origins.clone()
     final_weights = torch.full_like(state.values[:, 0], -math.inf)
     at = torch.arange(len(blocks), device=origins.device)
     powers, stride = torch.zeros_like(state.terms[..., :1]), torch.ones_like(state.terms[:, :1, :1])
     log_evidence = torch.zeros_like(stride[:, 0])
-    for _ in range(_MAX_STEPS):
+    for step in range(_MAX_STEPS):
         rise = _next_rise(state.terms, 1 - powers)
-        log_weights, powers = _tempered(state, rise), powers + rise
+        log_weights, powers = _tempered(state, rise) + (0 if step else start), powers + rise
         log_evidence += log_weights.logsumexp(1, keepdim=True) - math.log(count)
         picks = resample(log_weights, count)
         state, origins = state.pick(picks), origins.gather(1, picks)

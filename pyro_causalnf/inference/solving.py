@@ -17,7 +17,7 @@ _NEWTON_TOLERANCE = 1e-3
 # In the prior's standard deviations: what a mechanism that computes in single precision cannot resolve.
 _ROUNDING = 1e-5
 # Limits on a score, and on one step of a child's noise, beyond which a mechanism's tails may overflow.
-_FARTHEST, _NOISE_STEP = 30.0, 3.0
+_FARTHEST, _NOISE_STEP = 30.0, 5.0
 # Finite differences, in standard deviations. The noise's is larger, since an exact child's hardly moves its value.
 _DIFFERENCE, _NOISE_DIFFERENCE = 1e-4, 1e-2
 # Solving is trusted if this share of its draws is found again from a fresh start. The rest bounds its bias.
@@ -39,9 +39,11 @@ def by_solving(blocks: Blocks, count: int, reach: float) -> Particles:
     state = blocks.evaluate(chart.scores(offset))
     found = Particles.of(state, state.terms.sum(1) + log_prior(offset, moves) - log_density - log_slope)
 
-    scores = state.pick(resample(found.log_weights, max(count // 8, _COVERAGE_DRAWS))).scores
-    is_covered = _coverage(blocks, scores, reach) >= _LEAST_COVERAGE
-    return found._replace(log_weights=found.log_weights.where(is_covered[:, None], -math.inf))
+    if len(curved := (~chart.is_linear() | log_slope.isnan().any(1)).nonzero()[:, 0]):
+        picks, some = resample(found.log_weights[curved], max(count // 8, _COVERAGE_DRAWS)), blocks[curved]
+        scores = state.scores[curved, : some.used.shape[1]].take_along_dim(picks[:, None], 2)
+        found.log_weights[curved[_coverage(some, scores, reach) < _LEAST_COVERAGE]] = -math.inf
+    return found
 
 
 def _coverage(blocks: Blocks, scores: Tensor, reach: float) -> Tensor:
@@ -51,9 +53,9 @@ def _coverage(blocks: Blocks, scores: Tensor, reach: float) -> Tensor:
     reaches, keep = _mixture(blocks, reach)
     chart = _Chart(blocks, keep * scores + reaches * move, reach, residuals)
     offset = (reaches * scores - keep * move) * blocks.is_continuous[..., None]
-    again, log_slope = chart.solve(
-        (chart.basis.mT @ torch.cat([offset, noise * (residuals != 0)], 1).mT[..., None])[..., 0].mT
-    )
+    # A child with no residual keeps the noise 0.
+    column = torch.cat([offset, noise * (residuals != 0)], 1).mT[..., None]
+    again, log_slope = chart.solve((chart.basis.mT @ column)[..., 0].mT)
     return (((again - offset).abs().amax(1) < 10 * _NEWTON_TOLERANCE) & ~log_slope.isnan()).double().mean(1)
 
 
@@ -79,6 +81,12 @@ class _Chart:
 
     def scores(self, offset: Tensor) -> Tensor:
         return self.keep * self.start + self.reach * offset
+
+    def is_linear(self) -> Tensor:
+        """Mark the blocks in which all starts have the same Jacobian, to a hundredth. They have one solution."""
+        jacobian = self._first[1]
+        one = jacobian[:, :1]
+        return ((jacobian - one).abs().amax(3) <= 0.01 * one.abs().amax(3).clamp(min=1)).flatten(1).all(1)
 
     def solve(self, target: Tensor) -> tuple[Tensor, Tensor]:
         """Return the offsets at some coordinates, and the coordinates' log-Jacobian, or NaN on failure."""

@@ -126,10 +126,17 @@ def test_integer_parts_of_an_exact_total():
     assert (drawn["a"] + drawn["b"] == 30).all()
 
 
-def test_a_narrow_peak_beside_a_plateau_is_found():
-    model = model_of(a=lambda: normal(0), y=lambda a: normal((a - 2).clamp(min=0), 1e-4))
-    drawn = complete(model, rows_of(model, 20, y=0.002)).values["a"]
-    assert torch.allclose(drawn, 2.002 * ONE, atol=1e-3)
+@pytest.mark.parametrize(("edge", "excess"), [(2.0, 0.002), (2.8, 0.3)])
+def test_a_narrow_peak_beside_a_plateau_is_found(edge, excess):
+    model = model_of(a=lambda: normal(0), y=lambda a: normal((a - edge).clamp(min=0), 1e-4))
+    drawn = complete(model, rows_of(model, 20, y=excess)).values["a"]
+    assert torch.allclose(drawn, (edge + excess) * ONE, atol=1e-3)
+
+
+def test_a_peak_that_is_glimpsed_and_lost_is_refused():
+    model = model_of(a=lambda: normal(0), y=lambda a: normal((a - 5).clamp(min=0), 1e-4))
+    with pytest.raises(ValueError, match="Cannot infer 'a' from 'y'.*did not converge"):
+        complete(model, rows_of(model, 1, y=0.3))
 
 
 def test_discrete_cells_are_enumerated_however_rare():
