@@ -14,6 +14,7 @@ from pyro_causalnf.mechanisms.scalar.distribution import normal_log_density
 from pyro_causalnf.seeding import uniform
 
 __all__ = [
+    "OVERSHOOT",
     "Particles",
     "by_enumeration",
     "by_weighting",
@@ -24,6 +25,9 @@ __all__ = [
     "wide_scores",
     "widened_prior",
 ]
+
+# By Markov's inequality, an unbiased estimate of the evidence is this many nats too high less than once in 20,000.
+OVERSHOOT = 10.0
 
 
 class Particles(NamedTuple):

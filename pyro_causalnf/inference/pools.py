@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pyro_causalnf.errors import listing
 from pyro_causalnf.inference.blocks import Blocks
-from pyro_causalnf.inference.importance import Particles, by_enumeration, by_weighting, pick
+from pyro_causalnf.inference.importance import OVERSHOOT, Particles, by_enumeration, by_weighting, pick
 from pyro_causalnf.inference.smc import by_tempering
 from pyro_causalnf.inference.solving import by_solving
 from pyro_causalnf.mechanisms import Values
@@ -18,8 +18,8 @@ from pyro_causalnf.seeding import permutation, uniform
 
 __all__ = ["Pools"]
 
-# Particles times coordinates that are evaluated at once, and the most that one block gets.
-_CELLS, _MOST_CELLS = 2**17, 2**20
+# Particles times coordinates: how many are evaluated at once for each node, and the most at once or for one block.
+_CELLS_PER_NODE, _MOST_CELLS = 2**15, 2**19
 # Equal blocks share their particles, this many at a time.
 _POOL = 128
 _MOST_COMBINATIONS = 256
@@ -27,8 +27,6 @@ _MOST_COMBINATIONS = 256
 _MOST_SOLVED = 12
 # The standard error, in nats, at which a log-probability is good enough. It is read from groups of particles.
 _ERROR, _GROUPS = 0.04, 8
-# By Markov's inequality, an unbiased estimate of the evidence is this many nats too high less than once in 20,000.
-_OVERSHOOT = 10.0
 
 
 class _Stage(NamedTuple):
@@ -62,8 +60,8 @@ class Pools:
 
     Args:
         blocks: The blocks.
-        draws: Columns in which to write a draw for each block.
-        num_samples: Make the evidence accurate instead, starting from this many particles.
+        num_samples: The number of particles to start from.
+        draws: Columns in which to write a draw for each block. Without them, it is the evidence that must be accurate.
 
     Attributes:
         index: Each block's pool.
@@ -72,7 +70,7 @@ class Pools:
         quality: Per pool, the effective sample size over the one that is needed.
     """
 
-    def __init__(self, blocks: Blocks, draws: Values | None = None, num_samples: int = 64) -> None:
+    def __init__(self, blocks: Blocks, num_samples: int, draws: Values | None = None) -> None:
         shuffled = permutation(len(blocks), blocks.rows.device)
         keys, order = blocks.keys()[shuffled].sort(stable=True)
         order, position = shuffled[order], torch.arange(len(keys), device=keys.device)
@@ -136,12 +134,13 @@ class Pools:
             is_open = is_open & (self.size > 1.5) & (self.quality * efforts[-1] > 2 * effort)
 
     def _try(self, stage: _Stage, is_open: Tensor, counts: Tensor) -> None:
+        cells = min(_CELLS_PER_NODE * len(self._blocks.nodes), _MOST_CELLS)
         for count in counts[is_open].unique().tolist():
             pools = (is_open & (counts == count)).nonzero()[:, 0]
             widths, order = self._blocks.dims[pools].sort(descending=True, stable=True)
             pools, dims, start = pools[order], widths.tolist(), 0
             while start < len(pools):
-                part = pools[start : start + max(_CELLS // (count * dims[start]), 1)]
+                part = pools[start : start + max(cells // (count * dims[start]), 1)]
                 blocks, most = self._blocks[part], max(2 ** (_MOST_CELLS // dims[start]).bit_length() // 2, 256)
                 particles = stage.sample(blocks, min(count, most))
                 self._judge(stage, part, blocks, particles)
@@ -168,21 +167,24 @@ class Pools:
         quality = (size / self._least_size[pools]).minimum(precision * stage.lenience)
         # An earlier sampler may have glimpsed a peak that this one lost.
         floor, found = self._least_evidence[pools], self.log_evidence[pools]
-        quality[found < floor], self._least_evidence[pools] = 0, floor.maximum(found - _OVERSHOOT)
-        if not stage.searches:
+        quality[found < floor], self._least_evidence[pools] = 0, floor.maximum(found - OVERSHOOT)
+        if not stage.searches and (quality >= 1).any():
             likeliest = particles.state.terms.sum(1).argmax(1, keepdim=True)
-            quality[(quality >= 1) & blocks.is_surprised(particles.state.pick(likeliest).scores)] = 0
+            quality[
+                (quality >= 1) & blocks.is_surprised(particles.state.scores.take_along_dim(likeliest[:, None], 2))
+            ] = 0
         self.quality[pools] = quality
 
     def _write(self, pools: Tensor, blocks: Blocks, particles: Particles, is_exact: bool, draws: Values) -> None:
         copies, weights = self._copies[pools, None], particles.log_weights.softmax(1).nan_to_num(1)
         member = torch.arange(int(copies.max()), device=pools.device)
-        if is_exact:
+        if is_exact or len(member) == 1:
             picks = pick(weights, uniform((len(pools), len(member)), weights))
         else:
+            # Systematic resampling in a random order seldom picks a particle twice.
             order = permutation(weights.shape[1], pools.device)
             picks = order[pick(weights[:, order], (member + uniform(copies.shape, weights)) / copies)]
-        values = particles.state.pick(picks).values
+        values = particles.state.values.take_along_dim(picks[:, None], 2)
         for node, at, slots in blocks.cells():
             block, copy = (member < copies[at]).nonzero().unbind(1)
             rows = self._rows[self._starts[pools[at[block]]] + copy]

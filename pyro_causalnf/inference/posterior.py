@@ -39,14 +39,17 @@ class Posterior:
 
 
 @torch.no_grad()
-def infer(model: StructuralModel, data: Observations) -> Posterior:
-    """Find the posterior of each row's missing cells given its observed ones. A node with no data is all NaN."""
+def infer(model: StructuralModel, data: Observations, num_samples: int = 64) -> Posterior:
+    """Find the posterior of each row's missing cells given its observed ones. A node with no data is all NaN.
+
+    Each group of cells starts with `num_samples` particles, and gets more if it needs them.
+    """
     pattern = Pattern(model.graph, data)
     values = dict(data.values) | {node: data.values[node].clone() for node in pattern.missing}
     size = torch.full((len(data),), math.inf, dtype=torch.float64, device=data.device)
     failed, reason = size < 0, ""
     for blocks in _blocks(model, data, pattern):
-        pools = Pools(blocks, values)
+        pools = Pools(blocks, num_samples, values)
         size.scatter_reduce_(0, blocks.rows, pools.size[pools.index], "amin")
         if (fails := (pools.quality < 1) | pools.log_evidence.isneginf()).any():
             failed[blocks.rows[fails[pools.index]]], reason = True, pools.complaint(fails)
@@ -76,7 +79,7 @@ def marginal_log_prob(model: StructuralModel, data: Observations, num_samples: i
     total = torch.zeros(len(data), dtype=torch.float64, device=data.device)
     is_done = {node: pattern.excluded.get(node, total > 0).clone() for node in model.nodes}
     for blocks in _blocks(model, data, pattern):
-        pools = Pools(blocks, num_samples=num_samples)
+        pools = Pools(blocks, num_samples)
         if (fails := pools.quality < 1).any():
             raise ValueError(pools.complaint(fails))
         total.index_add_(0, blocks.rows, pools.log_evidence[pools.index])

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from pyro_causalnf.inference.blocks import Blocks, State
-from pyro_causalnf.inference.importance import Particles, resample, widened_prior
+from pyro_causalnf.inference.importance import OVERSHOOT, Particles, resample, widened_prior
 from pyro_causalnf.seeding import normal, permutation, uniform
 
 __all__ = ["by_tempering"]
@@ -21,6 +21,7 @@ _ACCEPTANCE = 0.35
 def by_tempering(blocks: Blocks, count: int, moves: int) -> Particles:
     """Raise each node's likelihood from the power 0 to 1, resampling and making `moves` pairs of moves at each step."""
     state, start = widened_prior(blocks, count)
+    floor = Particles.of(state, state.terms.sum(1) + start).log_weights.logsumexp(1, True) - math.log(count) - OVERSHOOT
     origins = torch.arange(count, device=blocks.rows.device).repeat(len(blocks), 1)
     final, final_origins = State(*map(Tensor.clone, state)), origins.clone()
     final_weights = torch.full_like(state.values[:, 0], -math.inf)
@@ -47,6 +48,8 @@ def by_tempering(blocks: Blocks, count: int, moves: int) -> Particles:
             dims, terms = blocks.used.shape[1], blocks.num_terms
             state = State(*(part[~done, :size] for part, size in zip(state, (dims, dims, terms, 1), strict=True)))
             powers = powers[~done, :terms]
+    # Below the floor, the first particles glimpsed a peak that resampling then lost.
+    final_weights.masked_fill_(final_weights < floor, -math.inf)
     return Particles.of(final, final_weights)._replace(origins=final_origins)
 
 

@@ -22,6 +22,8 @@ _MAX_DRAWS_PER_ROW = 8
 # Only the last round's Monte Carlo error stays in the result, so only it is worth this many times the draws.
 _LAST_ROUND = 4
 _MAX_ROUNDS = 40
+# Half of what a query starts from, since a fit's own rows are seldom far in a tail. Those that need more get more.
+_PARTICLES = 32
 # A first fit needs this share of the node's rows to be complete, or this many complete rows per column that it reads.
 _COMPLETE_SHARE, _COMPLETE_ROWS = 0.25, 10
 # Leaving out a greater share of the rows, those whose posterior cannot be had, could bias the fit visibly.
@@ -71,7 +73,7 @@ def expectation_maximisation(
         copies = min(max(_DRAWN_ROWS // len(rows), 1), _MAX_DRAWS_PER_ROW) * (
             _LAST_ROUND if round_ == rounds - 1 else 1
         )
-        posterior = infer(model, data[rows.repeat(copies)])
+        posterior = infer(model, data[rows.repeat(copies)], _PARTICLES)
         parts = [settled, _diluted(posterior.draw[~posterior.failed], copies)]
         # Later rounds do not pay for a hopeless row again. `completed` reports it.
         if not len(rows := rows[~posterior.failed.view(copies, -1).all(0)]):

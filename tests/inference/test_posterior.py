@@ -135,7 +135,7 @@ def test_a_narrow_peak_beside_a_plateau_is_found(edge, excess):
 
 def test_a_peak_that_is_glimpsed_and_lost_is_refused():
     model = model_of(a=lambda: normal(0), y=lambda a: normal((a - 5).clamp(min=0), 1e-4))
-    with pytest.raises(ValueError, match="Cannot infer 'a' from 'y'.*did not converge"):
+    with pytest.raises(ValueError, match="Cannot infer 'a' from 'y'"):
         complete(model, rows_of(model, 1, y=0.3))
 
 
