@@ -188,7 +188,7 @@ class Blocks:
             value, correction = propose(distribution, self.model.mechanism(node).domain, own, evenness)
             if correction is not None:
                 state.terms[site.at, site.term] = correction
-            value = value.double()
+            value = value.to(scores)
             state.values[site.at[:, None], site.slots] = value.reshape(len(value), count, -1).movedim(2, 1)
             return value
 

@@ -94,13 +94,14 @@ class Pools:
             listing(node for node, flag in zip(blocks.nodes, flags[first].tolist(), strict=True) if flag)
             for flags in (blocks.latent, blocks.observed)
         )
+        rows = self._rows[fails[self.index.sort().values]].unique()
         cause = (
             "The model gives those observed values no probability, or too little to find."
             if self.log_evidence[first].isneginf()
             else "The sampler did not converge: they leave too little room, or contradict each other."
         )
         return (
-            f"Cannot infer {latent} from {observed} in {int(fails[self.index].sum())} of the rows. {cause} "
+            f"Cannot infer {latent} from {observed} in {len(rows)} of the rows. {cause} "
             "Check them for errors, fill in one of the unknown values, or leave out one of the observed ones."
         )
 

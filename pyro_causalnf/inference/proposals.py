@@ -97,10 +97,10 @@ def _atom_or_rest(distribution: Any, rank: Tensor, score: Tensor, evenness: floa
 
 def _level(distribution: dist.Distribution, levels: Tensor, score: Tensor, evenness: float) -> tuple[Tensor, Tensor]:
     """Give the share `evenness` to all levels alike, so that none is too rare to be tried."""
-    log_probs = log_likelihood(distribution, levels.view(-1, 1, 1))[0].double()
+    log_probs = log_likelihood(distribution, levels.view(-1, 1, 1))[0].to(score)
     chances = log_probs.exp() * (1 - evenness) + evenness / len(levels)
     codes = (chances[:-1].cumsum(0) < normal_cdf(score)).sum(0)
-    return levels[codes], (log_probs - chances.log()).expand(-1, *codes.shape).gather(0, codes[None])[0]
+    return levels.to(score)[codes], (log_probs - chances.log()).expand(-1, *codes.shape).gather(0, codes[None])[0]
 
 
 def _count(distribution: Any, score: Tensor) -> tuple[Tensor, Tensor]:

@@ -76,8 +76,10 @@ def expectation_maximisation(
         posterior = infer(model, data[rows.repeat(copies)], _PARTICLES)
         parts = [settled, _diluted(posterior.draw[~posterior.failed], copies)]
         # Later rounds do not pay for a hopeless row again. `completed` reports it.
-        if not len(rows := rows[~posterior.failed.view(copies, -1).all(0)]):
-            raise ValueError(posterior.reason)
+        rows = rows[~posterior.failed.view(copies, -1).all(0)]
+        _require_few(int(is_latent.sum()) - len(rows), len(data), posterior.reason)
+        if not len(rows):
+            return
         for learner, own in by_learner({node: mechanism.learner for node, mechanism in mechanisms.items()}):
             batches = {node: _batches(parts, node, mechanisms[node].parents) for node in own}
             learner.refit({node: mechanisms[node] for node in own}, batches)
@@ -90,10 +92,14 @@ def completed(model: StructuralModel, data: Observations) -> Observations:
     posterior = infer(model, data)
     if not posterior.reason:
         return posterior.draw
-    if posterior.failed.sum() > max(_MOST_FAILURES * len(data), 1):
-        raise ValueError(posterior.reason)
+    _require_few(int(posterior.failed.sum()), len(data), posterior.reason)
     warn(f"{posterior.reason} The fit leaves those rows out.")
     return posterior.draw[~posterior.failed]
+
+
+def _require_few(failures: int, rows: int, reason: str) -> None:
+    if failures > max(_MOST_FAILURES * rows, 1):
+        raise ValueError(reason)
 
 
 def _batches(parts: Sequence[Observations], node: str, parents: Sequence[str]) -> Batches:
