@@ -26,8 +26,9 @@ __all__ = [
     "widened_prior",
 ]
 
-# By Markov's inequality, an unbiased estimate of the evidence is this many nats too high less than once in 20,000.
-OVERSHOOT = 10.0
+# By Markov's inequality, an unbiased estimate of the evidence is this many nats too high less than once in 7e10.
+# Exact evidence makes the bound nearly tight, so a smaller margin would refuse good rows of a large table.
+OVERSHOOT = 25.0
 
 
 class Particles(NamedTuple):

@@ -166,9 +166,11 @@ class Pools:
         else:
             precision = _ERROR**2 / _GROUPS / shares.view(len(pools), _GROUPS, -1).sum(2).var(1).nan_to_num(1)
         quality = (size / self._least_size[pools]).minimum(precision * stage.lenience)
-        # An earlier sampler may have glimpsed a peak that this one lost.
+        # An earlier sampler may have glimpsed a peak that this one lost. A lone solved particle proves nothing, since
+        # its Jacobian may be a finite difference across a jump.
         floor, found = self._least_evidence[pools], self.log_evidence[pools]
-        quality[found < floor], self._least_evidence[pools] = 0, floor.maximum(found - OVERSHOOT)
+        quality[found < floor] = 0
+        self._least_evidence[pools] = floor.maximum(found - OVERSHOOT).where((size > 2) | (stage is _WEIGHTING), floor)
         if not stage.searches and (quality >= 1).any():
             likeliest = particles.state.terms.sum(1).argmax(1, keepdim=True)
             quality[

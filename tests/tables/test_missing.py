@@ -137,6 +137,13 @@ def moments(column):
     return column.mean(), column.std()
 
 
+def test_no_row_that_the_model_drew_is_refused(rng):
+    model = cnf.fit(with_total(*rng.gamma(2, 1, (2, 1000)) * (rng.random((2, 1000)) < 0.6)), PARTS, progress=False)
+    drawn = model.sample(400, seed=0)
+    filled = model.impute(drawn[["total"]], seed=0)
+    assert (filled.a == 0).mean() == pytest.approx((drawn.a == 0).mean(), abs=0.08)
+
+
 def test_a_value_just_off_an_atom_is_recovered(rng):
     price = np.where(rng.random(500) < 0.95, 10.0, rng.uniform(8, 10, 500))
     table = pd.DataFrame({"a": price, "b": rng.normal(size=500)}).eval("total = a + b")
