@@ -37,6 +37,8 @@ def learners_of(
 
 
 def _learner(node: object, choice: Any) -> Learner:
+    if isinstance(choice, HandWritten):
+        return choice.of(str(node))
     if isinstance(choice, Learner):
         return choice
     if isinstance(choice, type):

@@ -2,6 +2,8 @@
 
 import copy
 import pickle
+import subprocess
+import sys
 
 import numpy as np
 import pandas as pd
@@ -80,6 +82,27 @@ def test_a_start_that_saturates_or_overflows_still_reaches_the_maximum(family):
     truth = optimize.fsolve(lambda beta: design.T @ (y - inverse_link(design @ beta)), [0, 0])
     found = params(fit(pd.DataFrame({"x": 50_000 + 10_000 * z, "y": y}), equation))
     assert [found["a"] + 50_000 * found["b"], 10_000 * found["b"]] == pytest.approx(truth, abs=1e-3)
+
+
+def test_a_start_that_the_distribution_refuses_still_reaches_the_maximum():
+    x, noise = table().x.abs() * 1000, np.random.default_rng(1).exponential(size=300)
+    df = pd.DataFrame({"x": x, "y": np.exp(x / 1000) * noise})
+    truth = optimize.brentq(lambda b: x @ (df.y * np.exp(-b * x) - 1), 0, 0.01)
+    found = params(fit(df, lambda parents: dist.Exponential((-weight("b") * parents["x"]).exp())))
+    assert found["b"] == pytest.approx(truth, rel=1e-3)
+
+
+@pytest.mark.parametrize(("half", "top"), [(200, 5000), (0.01, 1e4), (5e4, 0.01)])
+def test_a_constant_that_first_runs_off_to_a_plateau_comes_back(half, top):
+    rng = np.random.default_rng(0)
+    x = rng.gamma(4, half / 4, 300)
+    y = top * (x / (half + x) + rng.normal(0, 0.01, 300))
+    truth = optimize.curve_fit(lambda x, top, half: top * x / (half + x), x, y, [top, half])[0]
+    scm = fit(
+        pd.DataFrame({"x": x, "y": y}),
+        lambda parents: dist.Normal(spread("top") * parents["x"] / (spread("half") + parents["x"]), spread()),
+    )
+    assert [params(scm)["top"], params(scm)["half"]] == pytest.approx(truth, rel=1e-3)
 
 
 def test_weights_that_multiply_leave_their_saddle():
@@ -230,6 +253,14 @@ def test_a_resumed_fit_follows_the_new_function(tmp_path):
     pd.testing.assert_series_equal(resumed.log_prob(df.dropna()), fresh.log_prob(df.dropna()))
 
 
+def test_a_fitted_learner_serves_its_own_node_again():
+    def root(_):
+        return dist.Normal(weight("centre"), 1.0)
+
+    scm = cnf.fit(table(), XY, mechanisms={"x": root, "y": line}, progress=False)
+    assert params(fit(table(1000), scm.mechanism("y").learner)) == pytest.approx(least_squares(table(1000)), rel=1e-3)
+
+
 def test_a_refit_of_one_node_starts_from_scratch():
     df, other = table(), table(seed=1) * [1, -3]
     scm = fit(df, line)
@@ -321,3 +352,34 @@ def test_other_mistakes_are_refused_by_name():
         cnf.fit(df, XY, optimizer=pyro.optim.Adam({}))
     with pytest.raises(TypeError, match="must be a Pyro optimizer"):
         fit(df, line, optimizer=torch.optim.Adam)
+
+
+WORKER = """
+import sys
+import numpy as np, pandas as pd, pyro, pyro.distributions as dist, pytest, torch
+import pyro_causalnf as cnf
+
+def slope(parents):
+    return dist.Normal(pyro.param("b", torch.tensor(1.0)) * parents["x"], 1.0)
+
+rank = int(sys.argv[2])
+torch.distributed.init_process_group("gloo", init_method=f"file://{sys.argv[1]}/meeting", rank=rank, world_size=2)
+x, noise = np.random.default_rng(0).normal(size=(2, 300))
+df = pd.DataFrame({"x": x, "y": x * np.repeat([1, 5], 150) + noise})
+options = {"data": df[150 * rank :][:150], "graph": [("x", "y")], "distributed": True, "progress": False}
+scm = cnf.fit(mechanisms={"x": cnf.Flow(), "y": slope}, **options)
+assert scm.mechanism("y").params["b"].item() == pytest.approx(x @ df.y / (x @ x), abs=1e-3)
+assert scm.mechanism("x")({}).mean.item() == pytest.approx(x.mean(), abs=0.05)
+with pytest.raises(TypeError, match="not as a lambda"):
+    cnf.fit(mechanisms={"y": lambda parents: slope(parents)}, **options)
+torch.distributed.destroy_process_group()
+"""
+
+
+def test_two_processes_reach_the_pooled_estimate(tmp_path):
+    workers = [subprocess.Popen([sys.executable, "-c", WORKER, tmp_path, str(rank)]) for rank in range(2)]
+    try:
+        assert [worker.wait(180) for worker in workers] == [0, 0]
+    finally:
+        for worker in workers:
+            worker.kill()

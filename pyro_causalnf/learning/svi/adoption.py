@@ -51,7 +51,9 @@ class Adoption:
         parents, params = equation.parents if isinstance(equation, Mechanism) else list(task.parents), OwnParams()
         align = _Align(dtype, {parent: len(task.parents[parent].shape) for parent in parents})
         probe = WrittenMechanism(parents, equation, task.domain).to(dtype)
-        with pyro.poutine.block(), _Collecting(task.name, self._params, params, rows.value.new_empty(0, dtype=dtype)):
+        collecting = _Collecting(task.name, self._params, params, rows.value.new_empty(0, dtype=dtype))
+        # The start may overflow in large units, which training mends.
+        with pyro.settings.context(validate_distributions_torch=False), pyro.poutine.block(), collecting:
             distribution = probe(*align(probe, (rows.parents,)))
         mechanism: Mechanism
         if isinstance(equation, Mechanism) and not params.constraints:

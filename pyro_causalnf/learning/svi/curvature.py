@@ -18,7 +18,7 @@ _LEAST_EIGENVALUE = 1e-13
 
 
 class Curvature:
-    """Its methods are the `Preconditioner`s of a likelihood's mean log-density."""
+    """That of a likelihood's mean log-density. `hessian`, `information` and `diagonal` are `Preconditioner`s."""
 
     def __init__(self, likelihood: Likelihood, weights: Sequence[Tensor]) -> None:
         self.likelihood, self.weights, self.count = likelihood, weights, likelihood.count() or 1
@@ -37,6 +37,10 @@ class Curvature:
                 total += flat(self._grad(log_density @ (normal([len(rows)], log_density) * rows.counts.sqrt())))
         sums = self.likelihood.sum(sums).nan_to_num(0.0, 0.0, 0.0)
         return self._inverse_root(sums.T @ sums / (len(sums) * self.count))
+
+    def standard_errors(self) -> Tensor:
+        """Return each weight's, roughly."""
+        return self.information().norm(dim=1) / self.count**0.5
 
     def diagonal(self) -> Callable[[Tensor], Tensor]:
         """Return a scaling that equilibrates the Hessian (Ruiz, 2001), with its rows' norms from random products."""

@@ -20,7 +20,7 @@ from pyro_causalnf.seeding import uniform
 __all__ = ["Stack", "stackable"]
 
 # The schedule and the penalties were chosen on the development seeds of the accuracy study's random SCMs.
-_STEPS_FOR_1000_ROWS, _MOST_STEPS = 280, 2000
+_STEPS_FOR_1000_ROWS, _MOST_STEPS = 280, 1500
 _CHECKS, _PATIENCE = 16, 8
 _RATE, _LAST_RATE = 0.05, 0.003
 # Once a node has stopped, the held-out rows join in for this share of the steps.

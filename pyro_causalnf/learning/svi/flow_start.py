@@ -10,6 +10,7 @@ from torch import Tensor
 from pyro_causalnf.flows.mechanisms import FlowLevels, FlowNode, FlowNumeric, NodeConditioner
 from pyro_causalnf.flows.transformers import AffineTransformer, SplineTransformer
 from pyro_causalnf.learning.search.location import links
+from pyro_causalnf.learning.svi.likelihood import is_frequency_table
 from pyro_causalnf.learning.svi.loop import split_rows
 from pyro_causalnf.mechanisms import Domain, Mechanism
 from pyro_causalnf.mechanisms.scalar.inflated import Inflated
@@ -90,7 +91,7 @@ def _without(atom: float, rows: Rows) -> Rows:
 
 def _sample(rows: Rows) -> Rows:
     """Resample systematically if there are too many rows, or if each stands for several that a split must part."""
-    if len(rows) <= MOST_ROWS and rows.total <= len(rows) + 0.5:
+    if len(rows) <= MOST_ROWS and not is_frequency_table(rows):
         return rows
     count, reached = min(round(rows.total), MOST_ROWS), rows.counts.cumsum(0)
     points = (torch.arange(count).to(reached) + 0.5) * (reached[-1] / count)

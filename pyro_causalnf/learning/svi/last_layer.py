@@ -11,7 +11,6 @@ from pyro_causalnf.learning.svi.likelihood import Likelihood
 from pyro_causalnf.learning.svi.loop import Loss
 from pyro_causalnf.observations import Rows, chunks
 from pyro_causalnf.seeding import normal
-from pyro_causalnf.uncertainty.laplace import steps_of, weights_of
 
 __all__ = ["LastLayer"]
 
@@ -21,6 +20,8 @@ _MOST_STEPS = 30
 # With more weights than this, as for a category of many levels, the outputs count as independent.
 _MOST_JOINT_WEIGHTS = 600
 _RANDOM_DIRECTIONS = 160
+# Smooth units need large weights for the detail that they blur, so the location's prior allows ten times the noise.
+_LOCATION_PRECISION = 0.01
 _SCORES_AT_ONCE = 2**21
 
 
@@ -68,13 +69,20 @@ class LastLayer:
 
     def keep_posterior(self) -> None:
         """Store the posterior in the node. What the lasso switched off may still be there, so its prior is wide."""
-        root = self._root(self.node.precision.clamp(max=1))
+        precision = self.node.precision.clamp(max=1)
+        if not self.node.domain.levels:
+            precision[self.output == 0] = _LOCATION_PRECISION
+        root = self._root(precision)
         if len(root) > 1:
             root = root @ normal((*root.shape[:2], _RANDOM_DIRECTIONS), root) / _RANDOM_DIRECTIONS**0.5
-        directions = root.new_zeros(len(self.output), root.shape[2]).index_put_((self.blocks,), root).T
-        steps = steps_of(list(self.weights.values()), directions)
-        every = [steps.get(w, root.new_zeros(root.shape[2], w.numel())) for w in weights_of(self.node)]
-        self.node.posterior_root = torch.cat(every, 1).T.contiguous()
+        last = root.new_zeros(len(self.output), root.shape[2]).index_put_((self.blocks,), root)
+        by_weight = dict(
+            zip(self.weights.values(), last.split([w.numel() for w in self.weights.values()]), strict=True)
+        )
+        weights = (weight for _, weight in sorted(self.node.named_parameters(), key=lambda item: item[0]))
+        self.node.posterior_root = torch.cat(
+            [by_weight.get(w, last.new_zeros(w.numel(), root.shape[2])) for w in weights]
+        )
 
     def _root(self, precision: Tensor) -> Tensor:
         """Return R for each block, such that R R' is the covariance under this prior."""

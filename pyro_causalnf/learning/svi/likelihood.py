@@ -14,7 +14,7 @@ from pyro_causalnf.learning.svi.quasi_newton import Preconditioner, QuasiNewton
 from pyro_causalnf.mechanisms import Mechanism
 from pyro_causalnf.observations import Batches, Rows
 
-__all__ = ["Likelihood"]
+__all__ = ["Likelihood", "is_frequency_table"]
 
 # A smaller gain per row is lost to rounding.
 _ROUNDING = 1e-13
@@ -105,6 +105,11 @@ class Likelihood:
     def _number(self, own: float) -> float:
         device = next(next(iter(self.mechanisms.values())).parameters()).device
         return float(self.sum(torch.tensor(own, dtype=torch.float64, device=device)))
+
+
+def is_frequency_table(rows: Rows) -> bool:
+    """Whether rows stand for so many each that holding some out would hold out whole cells."""
+    return rows.total > 1.5 * len(rows)
 
 
 def _mapped(select: Callable[[Rows], Rows], batches: Batches) -> Batches:

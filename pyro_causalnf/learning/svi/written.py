@@ -1,12 +1,11 @@
 """The learner of mechanisms that the user writes."""
 
 import copy
-import math
 from collections.abc import Generator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import partial
 from itertools import islice
-from typing import Any, Self
+from typing import Self
 
 import torch
 from pyro.optim import PyroOptim
@@ -16,7 +15,7 @@ from pyro_causalnf.errors import listing
 from pyro_causalnf.learning.learner import Learner, NodeTask, Reduce, sharing_weights
 from pyro_causalnf.learning.svi.adoption import Adoption
 from pyro_causalnf.learning.svi.curvature import Curvature
-from pyro_causalnf.learning.svi.likelihood import Likelihood
+from pyro_causalnf.learning.svi.likelihood import Likelihood, is_frequency_table
 from pyro_causalnf.learning.svi.loop import (
     HELD_OUT_SHARE,
     Loss,
@@ -27,6 +26,7 @@ from pyro_causalnf.learning.svi.loop import (
     train,
 )
 from pyro_causalnf.learning.svi.quasi_newton import QuasiNewton
+from pyro_causalnf.learning.svi.restarts import best_of_starts
 from pyro_causalnf.learning.svi.screening import check_density, check_rows, check_trend
 from pyro_causalnf.mechanisms import Equation, Mechanism
 from pyro_causalnf.observations import Batches, Rows
@@ -44,7 +44,6 @@ _MOST_WEIGHTS_FOR_HESSIAN = 300
 _MOST_STEPS = 500
 _MOST_MINIBATCHES = 20_000
 _BATCH_ROWS = 4096
-_SHRINKAGES = (*(10.0**-power for power in range(1, 13)), 0.0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,17 +95,17 @@ class HandWritten(Learner):
         for task in tasks:
             with seeded(task.seed), torch.inference_mode(False):
                 rows[task.name] = (own := task.rows())[own.counts > 0]
-                mechanisms[task.name] = adoption.adopt(self._of([task.name]).equation, task, rows[task.name])
+                mechanisms[task.name] = adoption.adopt(self.of(task.name).equation, task, rows[task.name])
         for nodes in sharing_weights(mechanisms):
             likelihood = Likelihood({node: mechanisms[node] for node in nodes}, {n: [rows[n]].copy for n in nodes})
             has_weights = any(weight.requires_grad for weight in mechanisms[nodes[0]].parameters())
             if has_weights:
                 with seeded(seeds[min(nodes)], rows[nodes[0]].value.device):
-                    self._of(nodes)._train(likelihood, f"Training {listing(nodes)}" if progress else None)
+                    self.of(*nodes)._train(likelihood, f"Training {listing(nodes)}" if progress else None)
             for node in nodes:
                 mechanism = mechanisms[node].requires_grad_(False)
                 check_density(node, mechanism, rows[node])
-                if has_weights and self._of(nodes).optimizer is None and _is_network(_weights(likelihood)):
+                if has_weights and self.of(*nodes).optimizer is None and _lacks_hessian(_weights(likelihood)):
                     check_trend(node, mechanism, rows[node])
                 mechanism.learner = self if has_weights else None
                 mechanism.history = (("trained" if has_weights else "stated", rows[node].mean_log_density(mechanism)),)
@@ -119,15 +118,16 @@ class HandWritten(Learner):
             likelihood = Likelihood({n: mechanisms[n] for n in nodes}, {n: batches[n] for n in nodes}, reduce)
             with seeded(0, next(mechanisms[nodes[0]].parameters()).device):
                 try:
-                    _raise_if(self._of(nodes)._maximise(likelihood, patience=2), likelihood)
+                    _raise_if(self.of(*nodes)._maximise(likelihood, patience=2), likelihood)
                 except ValueError:
                     # A later batch may hold a value that the first fit never saw.
                     for node, rows in likelihood.blocks():
                         check_rows(node, mechanisms[node](rows.parents), rows)
                     raise
 
-    def _of(self, nodes: Sequence[str]) -> "HandWritten":
-        first, *others = (self._by_node.get(node, self) for node in nodes)
+    def of(self, *nodes: str) -> "HandWritten":
+        """Return the learner that these nodes had before `together`."""
+        first, *others = (self._by_node[node] if self._by_node else self for node in nodes)
         if any(other.optimizer is not first.optimizer or other.loss is not first.loss for other in others):
             raise ValueError(f"{listing(nodes)} share weights, so give them the same optimizer and the same loss.")
         return first
@@ -137,53 +137,53 @@ class HandWritten(Learner):
             self._descend(likelihood, self.optimizer, progress)
             return
         weights = _weights(likelihood)
-        optimizer = likelihood.optimizer(weights, self.loss)
-        start = optimizer.point
-
-        def loss_at(point: Tensor) -> float:
-            with private_store(weights.values()):
-                return optimizer.loss_at(point)
-
-        # In large units a start may overflow, or saturate a sigmoid and pass for the optimum. A smaller one does not.
-        losses = {factor: loss_at(start * factor) for factor in _SHRINKAGES}
-        shrinkage = min(losses, key=losses.__getitem__)
-        failure = self._maximise(likelihood, progress) if math.isfinite(loss_at(start)) else None
-        if losses[shrinkage] < loss_at(optimizer.point):
-            optimizer.point = start * shrinkage
-            failure = self._maximise(likelihood, progress)
+        landscape = likelihood.optimizer(weights, self.loss)
+        curvature, maximise = (
+            Curvature(likelihood, list(weights.values())),
+            partial(self._maximise, likelihood, progress),
+        )
+        errors = None if _may_overfit(weights) else curvature.standard_errors
+        with private_store(weights.values()):
+            failure = best_of_starts(landscape, maximise, errors, _CREEPING_NATS / likelihood.count())
         _raise_if(failure, likelihood)
 
     def _maximise(self, likelihood: Likelihood, progress: str | None = None, patience: int = 10) -> str | None:
         """Go to the maximum of the likelihood, unless the weights overfit on the way. Return why it failed, if so."""
         weights = _weights(likelihood)
+        stopped_early = False
         if may_overfit := _may_overfit(weights):
             kept, held = (likelihood.selected(partial(_part, side)) for side in (0, 1))
             optimizer = self._quasi_newton(kept, _CREEPING_NATS)
-            options: dict[str, Any] = {"check_every": 5, "patience": patience, "progress": progress}
-            train(
+            stopped_early = train(
                 kept,
                 weights,
                 optimizer.steps(4 * _MOST_STEPS),
                 held.mean,
                 optimizer,
                 loss=optimizer.loss_and_grads,
-                **options,
-            )
+                check_every=5,
+                patience=patience,
+                progress=progress,
+            ).stopped_early
         if not may_overfit or (optimizer.has_converged and not _is_network(weights)):
             optimizer = self._quasi_newton(likelihood, _CONVERGED_NATS)
             optimizer.run(_MOST_STEPS, progress)
+            stopped_early = False
         if optimizer.has_bad_gradient:
-            return "the log-density or its gradient is not finite. Look for a log, a root or a division at 0"
-        if optimizer.is_blocked and (optimizer.has_converged or not may_overfit):
+            return (
+                "the log-density or its gradient is not finite. Look for a log, a root or a division at 0, or for a "
+                "learnt scale where the parents leave no noise"
+            )
+        if optimizer.is_blocked and not stopped_early:
             return "it ran into weights that the distribution refuses. Constrain them, as with constraints.positive"
-        if not (optimizer.has_converged or may_overfit):
+        if not (optimizer.has_converged or stopped_early):
             return "the likelihood kept rising. Start nearer, rescale the columns, or pass optimizer="
         return None
 
     def _quasi_newton(self, likelihood: Likelihood, nats: float) -> QuasiNewton:
         weights = _weights(likelihood)
         curvature, count = Curvature(likelihood, list(weights.values())), _count(weights)
-        if _is_network(weights) or count > _MOST_WEIGHTS_FOR_HESSIAN:
+        if _lacks_hessian(weights):
             return likelihood.optimizer(weights, self.loss, [curvature.diagonal], nats)
         whole = [curvature.hessian, curvature.information]
         return likelihood.optimizer(weights, self.loss, whole, nats, renew_every=5 + count // 10)
@@ -239,6 +239,10 @@ def _is_network(weights: Mapping[str, Tensor]) -> bool:
     return sum(weight.dim() > 1 for weight in weights.values()) > 1
 
 
+def _lacks_hessian(weights: Mapping[str, Tensor]) -> bool:
+    return _is_network(weights) or _count(weights) > _MOST_WEIGHTS_FOR_HESSIAN
+
+
 def _may_overfit(weights: Mapping[str, Tensor]) -> bool:
     return _is_network(weights) or _count(weights) > _FEW_WEIGHTS
 
@@ -251,7 +255,7 @@ def _raise_if(failure: str | None, likelihood: Likelihood) -> None:
 def _part(side: int, rows: Rows) -> Rows:
     """Return the rows to train on (0) or to hold out (1), the same on every call."""
     with seeded(0):
-        if rows.total > len(rows) + 0.5:
+        if is_frequency_table(rows):
             # The rows of a frequency table are cells, so it is their counts that are split.
             held = torch.binomial(rows.counts.floor().cpu(), torch.tensor([HELD_OUT_SHARE]).double()).to(rows.value)
             return replace(rows, weight=(weight := held if side else rows.counts - held))[weight > 0]
