@@ -3,9 +3,8 @@
 import json
 import re
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -16,11 +15,9 @@ from threadpoolctl import threadpool_limits
 __all__ = [
     "ROOT",
     "Results",
-    "Target",
     "geometric_mean",
     "markdown",
     "publish",
-    "target_table",
     "threads",
     "write_sections",
 ]
@@ -76,33 +73,6 @@ def threads(count: int) -> Iterator[None]:
 
 def geometric_mean(figures: pd.Series) -> float:
     return float(np.exp(np.log(figures.astype(float)).mean()))
-
-
-@dataclass(frozen=True)
-class Target:
-    """A figure, None or NaN if it was not measured, with its one bound and a note on the runs behind it."""
-
-    text: str
-    reached: float | None
-    at_most: float | None = None
-    at_least: float | None = None
-    basis: str = ""
-
-    @property
-    def wanted(self) -> str:
-        return f"≤ {self.at_most:g}" if self.at_least is None else f"≥ {self.at_least:g}"
-
-    @property
-    def verdict(self) -> str:
-        if pd.isna(self.reached):
-            return "not run"
-        met = self.reached <= self.at_most if self.at_least is None else self.reached >= self.at_least
-        return "yes" if met else "**no**"
-
-
-def target_table(targets: Iterable[Target]) -> pd.DataFrame:
-    rows = [(target.text, target.wanted, target.reached, target.verdict, target.basis) for target in targets]
-    return pd.DataFrame(rows, columns=["Target", "Wanted", "Reached", "Met", "Basis"])
 
 
 def _cell(value: object) -> str:

@@ -44,7 +44,7 @@ def _cases(quick: bool) -> list[Problem]:
     ]
     networks = [] if quick else ["ecoli70", "arth150"]
     public = [
-        case("ihdp", cases.ihdp, ["default", "gaussian-process", "least-squares"], 5),
+        case("ihdp", cases.ihdp, ["default", "svi-flow", "gaussian-process", "least-squares"], 5),
         *(case(name, partial(cases.network, name=name), baseline, 2) for name in networks),
     ]
     return synthetic + public if cases.DATA.is_dir() else synthetic
@@ -52,7 +52,7 @@ def _cases(quick: bool) -> list[Problem]:
 
 def problems(quick: bool = False) -> list[Problem]:
     """List every problem, or for a quick run a few small ones. Those on public data need ../shared/data."""
-    shared = ["default", "floor", *PEERS]
+    shared = ["default", "svi-flow", "floor", *PEERS]
     paper = [
         _synthetic("paper", name, [*shared, "flow", "carefl", "vaca", *ABLATIONS * (name in ABLATION_SCMS)], 5, quick)
         for name in (ABLATION_SCMS if quick else PAPER_SCMS)

@@ -6,8 +6,7 @@ import pandas as pd
 
 from benchmarks.accuracy.plan import ABLATION_SCMS, ABLATIONS, PEERS
 from benchmarks.accuracy.runs import Runs
-from benchmarks.accuracy.targets import targets
-from benchmarks.study import geometric_mean, markdown, target_table
+from benchmarks.study import geometric_mean, markdown
 from benchmarks.truth.random_scms import training_rows, widest_node
 
 __all__ = ["sections"]
@@ -50,6 +49,15 @@ def _random_by_scm(runs: Runs) -> pd.DataFrame:
     return table.sort_values(["Rows", "Most parents"])
 
 
+def _flow_beside_peers(runs: Runs) -> pd.DataFrame:
+    """Compare `Flow()` with the better of causalflows' two flows, on the seed that all three ran."""
+    columns = {"Flow()": "svi-flow", "MAF": "causalflows-maf", "NSF": "causalflows-nsf"}
+    first = runs.where(seed="0", suite=["paper", "random"])
+    table = pd.DataFrame({title: first.where(method=m).by_scm("counterfactual") for title, m in columns.items()})
+    table["Over the better"] = table["Flow()"] / table[["MAF", "NSF"]].min(axis="columns")
+    return table.rename_axis("SCM").reset_index()
+
+
 def _ablations(runs: Runs) -> pd.DataFrame:
     return pd.DataFrame(
         {"SCM": scm, "Method": method, "Seeds": own.seeds()}
@@ -80,7 +88,7 @@ def sections(table: pd.DataFrame) -> dict[str, str]:
     runs = Runs(pd.concat([table, _published()], ignore_index=True))
     paper, random = runs.where(suite="paper"), runs.where(suite="random")
     tables = {
-        "targets": target_table(targets(runs)),
+        "svi-flow": _flow_beside_peers(runs),
         "paper": _summary(paper),
         **{f"paper-{metric}": _by_scm(paper, metric, _MAIN + _PUBLISHED[:1]) for metric in _ERRORS},
         "ablations": _ablations(paper),

@@ -12,7 +12,7 @@ from benchmarks.accuracy.runs import Runs
 from benchmarks.accuracy.suites import make_task
 from benchmarks.methods import load_method
 from benchmarks.speed import report as speed_report
-from benchmarks.study import Results, Target, write_sections
+from benchmarks.study import Results, write_sections
 from pyro_causalnf.paper_scms import PAPER_SCMS
 
 
@@ -60,11 +60,6 @@ def test_sections_replace_only_what_is_between_their_markers(tmp_path):
     page.write_text("before\n<!-- a -->\nold\n<!-- /a -->\nafter\n")
     write_sections(page, {"a": "new"})
     assert page.read_text() == "before\n<!-- a -->\n\nnew\n\n<!-- /a -->\nafter\n"
-
-
-def test_a_missing_figure_never_meets_a_target():
-    verdicts = [Target("", reached, at_most=1).verdict for reached in (0.5, 2.0, None, np.nan)]
-    assert verdicts == ["yes", "**no**", "not run", "not run"]
 
 
 ACCURACY = pd.DataFrame(
