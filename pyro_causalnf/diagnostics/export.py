@@ -82,9 +82,9 @@ def to_arviz(
             [],
         )
         posteriors = [
-            Laplace([block], thin=False)
+            Laplace([block])
             for node in model.nodes
-            for block in weight_steps(model, node, observed, is_fitted)
+            for block in weight_steps(model, node, observed, is_fitted, for_draws=True)
         ]
         for _ in range(draws):
             with ExitStack() as stack:

@@ -28,6 +28,7 @@ class Mechanism(nn.Module, ABC):
         history: The steps of its fit, each with the log-density per row that it reached.
         posterior_root: R such that R R' is the covariance of its weights, which are ordered by name.
         posterior_mode: The weights that the covariance belongs to.
+        posterior_is_local: Whether that covariance holds only to first order, as a network's does.
         is_pure: Whether `forward` makes no Pyro statements, so that it may be put off or skipped.
         support_is_inferred: Whether its bounds were read from data. An intervention may cross such bounds.
 
@@ -41,7 +42,13 @@ class Mechanism(nn.Module, ABC):
 
     is_pure: ClassVar[bool] = False
     support_is_inferred: ClassVar[bool] = False
-    saved_attributes: ClassVar[tuple[str, ...]] = ("history", "learner", "posterior_root", "posterior_mode")
+    saved_attributes: ClassVar[tuple[str, ...]] = (
+        "history",
+        "learner",
+        "posterior_root",
+        "posterior_mode",
+        "posterior_is_local",
+    )
     posterior_root: Tensor | None
 
     def __init__(self, parents: Sequence[str], domain: Domain) -> None:
@@ -52,6 +59,7 @@ class Mechanism(nn.Module, ABC):
         self.history: tuple[tuple[str, float], ...] = ()
         self.register_buffer("posterior_root", None)
         self.posterior_mode: Tensor | None = None
+        self.posterior_is_local = False
 
     @abstractmethod
     def forward(self, values: Values) -> TorchDistribution:

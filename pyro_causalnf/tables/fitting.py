@@ -1,5 +1,6 @@
 """From a table or a stream of them, and a graph, to the parts of a fitted model."""
 
+from collections import deque
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -90,7 +91,11 @@ class TableFit:
                     "Pass a function that starts from the first batch on each call."
                 )
 
-        mechanisms = trainer.refit(mechanisms, batches(), cluster)
+        if len(found.sample) < found.rows:
+            mechanisms = trainer.refit(mechanisms, batches(), cluster)
+        else:
+            # The sample was all the rows, so a second pass only counts them.
+            deque(batches(), maxlen=0)
         rows, sketch = map(sum, zip(*cluster.gather((sum(counted_rows), sum(sketches))), strict=True))
         return self._parts(mechanisms, schema, sample, rows, sketch)
 
@@ -193,7 +198,7 @@ def _why_absent(frame: pd.DataFrame, absent: list[Any]) -> str:
         return "Names must match in case and spaces too: rename the columns."
     if any(absent[0] in str(label) and set(str(label)) & set(";,|\t") for label in frame.columns):
         return "The likely cause is a file read with the wrong separator: pass sep= when reading it."
-    if any(str(label).startswith("Unnamed: ") for label in frame.columns):
+    if any(str(label).startswith(("Unnamed: ", "_duplicated_")) for label in frame.columns):
         return "The likely cause is a title above the header: pass skiprows= when reading the file."
     return "If a node was never measured, say so with graph.with_unobserved([...])."
 

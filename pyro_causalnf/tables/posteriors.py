@@ -8,6 +8,7 @@ import torch
 
 from pyro_causalnf.observations import Observations
 from pyro_causalnf.tables.model import TableModel
+from pyro_causalnf.tables.roots import tied_noise
 from pyro_causalnf.uncertainty import Steps, is_current, sandwich_steps, stored_steps
 
 __all__ = ["private_copy", "weight_steps"]
@@ -24,25 +25,29 @@ def private_copy(model: ModelT, nodes: Iterable[str]) -> ModelT:
     return model.with_mechanisms(copy.deepcopy({node: m for node in nodes if (m := model.mechanism(node)).is_pure}))
 
 
-def weight_steps(model: TableModel, node: str, data: Observations, is_fitted: bool) -> list[Steps]:
-    """Return the posterior of a node's weights.
+def weight_steps(
+    model: TableModel, node: str, data: Observations, is_fitted: bool, for_draws: bool = False
+) -> list[Steps]:
+    """Return the posterior of a node's weights. One `for_draws` is never local.
 
     Weights that the user supplies count as fitted to the model's table. Weights that were trained further, away from
     their posterior, count as fitted to `data`.
     """
     mechanism = model.mechanism(node)
     stored = stored_steps(mechanism)
-    if next(mechanism.parameters(), None) is None or (stored and is_current(mechanism)):
-        widening = model.setup.information.get(node, 1.0) ** -0.5
-        return [{weight: steps * widening for weight, steps in block.items()} for block in stored]
+    is_stale = not is_current(mechanism)
+    is_usable = stored and not is_stale and not (for_draws and mechanism.posterior_is_local)
+    if is_usable or next(mechanism.parameters(), None) is None:
+        return [steps * model.setup.information.get(node, 1.0) ** -0.5 for steps in stored]
     family = Observations({name: data.values[name] for name in (node, *mechanism.parents)}, data.weight, data.excluded)
     rows = family[~torch.stack(list(family.values.values())).isnan().any(0)].rows(node, mechanism.parents)
-    if len(rows) >= _LEAST_ROWS and (stored or is_fitted):
-        return [sandwich_steps(mechanism, rows, rows.total)]
-    if stored:
+    if len(rows) >= _LEAST_ROWS and (is_stale or is_fitted):
+        return sandwich_steps(mechanism, rows, rows.total, for_draws)
+    if is_stale:
         raise ValueError(
             f"The weights of {node!r} were trained further after the fit, so their uncertainty is no longer known. "
             "Pass the rows that they were trained on, or fit again."
         )
-    values = model.simulate(_SIMULATED_ROWS, outputs=(node, *mechanism.parents))
-    return [sandwich_steps(mechanism, Observations(values).rows(node, mechanism.parents), model.setup.rows)]
+    noise = tied_noise(model, model.setup.copula, _SIMULATED_ROWS, {})
+    values = model.simulate(_SIMULATED_ROWS, noise=noise, outputs=(node, *mechanism.parents))
+    return sandwich_steps(mechanism, Observations(values).rows(node, mechanism.parents), model.setup.rows, for_draws)

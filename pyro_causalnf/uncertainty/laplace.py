@@ -1,8 +1,8 @@
 """A Gaussian posterior of mechanisms' weights around their fitted values (MacKay, 1992)."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from operator import itemgetter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
@@ -18,9 +18,8 @@ __all__ = [
     "flat_weights",
     "is_current",
     "note_modes",
-    "steps_of",
     "stored_steps",
-    "thinned",
+    "weights_of",
     "with_posterior",
 ]
 
@@ -29,56 +28,76 @@ MAX_DIRECTIONS = 160
 # Weights that have moved this many posterior standard deviations, on average, come from another fit.
 _STALE_DISTANCE = 2.0
 
-Steps = Mapping[Tensor, Tensor]
-"""For each weight, a (directions, numel) matrix. Side by side, they are a square root of the weights' covariance."""
+# A local direction is followed this far each way: short enough to be straight, long enough to move a discrete value.
+_LOCAL_STEP = 0.25
+
+
+@dataclass(frozen=True)
+class Steps:
+    """A square root of some weights' covariance, as a (directions, all their numbers) matrix.
+
+    If `is_local`, the model is linear in the weights only over a part of each direction.
+    """
+
+    weights: Sequence[Tensor]
+    directions: Tensor
+    is_local: bool = False
+
+    def by_weight(self) -> dict[Tensor, Tensor]:
+        return dict(zip(self.weights, self.directions.split([w.numel() for w in self.weights], 1), strict=True))
+
+    def __mul__(self, factor: float) -> "Steps":
+        return replace(self, directions=self.directions * factor)
 
 
 class Laplace(Uncertainty):
     """Independent directions in which weights are uncertain, each one standard deviation long.
 
-    Args:
-        blocks: Independent sets of directions, each of which moves some of the weights.
-        thin: Replace many directions by fewer random mixtures of them.
+    Each of `blocks` moves some of the weights, independently of the others.
     """
 
-    def __init__(self, blocks: Sequence[Steps], thin: bool = True) -> None:
-        weights, rows = list(dict.fromkeys(weight for block in blocks for weight in block)), []
-        for block in filter(None, blocks):
-            blank = (some := next(iter(block.values()))).new_zeros(len(some), 1)
-            rows.append(torch.cat([block.get(w, blank.expand(-1, w.numel())).double() for w in weights], 1))
-        self.steps = steps_of(weights, (thinned if thin else torch.clone)(torch.cat(rows))) if rows else {}
+    def __init__(self, blocks: Sequence[Steps]) -> None:
+        self.is_local, rows = any(block.is_local for block in blocks), []
+        self.weights = list(dict.fromkeys(weight for block in blocks for weight in block.weights))
+        for block in blocks:
+            own, blank = block.by_weight(), block.directions.new_zeros(len(block.directions), 1)
+            rows.append(torch.cat([own.get(w, blank.expand(-1, w.numel())).double() for w in self.weights], 1))
+        self.directions = _thinned(torch.cat(rows)) if rows else torch.empty(0, 0)
 
     def __len__(self) -> int:
-        return len(next(iter(self.steps.values()), ()))
+        return len(self.directions)
 
     def deviations(self, read: Callable[[], Tensor]) -> Iterator[Tensor]:
-        centre = read()
-        for direction in range(len(self)):
-            with self._moved(itemgetter(direction)):
-                moved = read()
-            yield moved - centre
+        def at(step: Tensor) -> Tensor:
+            with self._moved(step):
+                return read()
 
-    @contextmanager
-    def drawn(self) -> Iterator[None]:
-        mixture = normal([len(self)], next(iter(self.steps.values()), torch.empty(0)))
-        with self._moved(mixture.matmul):
-            yield
+        centre = read()
+        for step in self.directions:
+            yield (
+                (at(_LOCAL_STEP * step) - at(-_LOCAL_STEP * step)) / (2 * _LOCAL_STEP)
+                if self.is_local
+                else at(step) - centre
+            )
+
+    def drawn(self) -> AbstractContextManager[None]:
+        return self._moved(normal([len(self)], self.directions) @ self.directions)
 
     def along(self, mixtures: Tensor) -> "Laplace":
         """Keep only the directions that span the columns of a (directions, mixtures) matrix."""
-        basis = torch.linalg.qr(mixtures).Q
-        return Laplace([{weight: basis.T @ steps for weight, steps in self.steps.items()}])
+        return Laplace([Steps(self.weights, torch.linalg.qr(mixtures).Q.T @ self.directions, self.is_local)])
 
     @contextmanager
-    def _moved(self, pick: Callable[[Tensor], Tensor]) -> Iterator[None]:
-        fitted = {weight: weight.detach().clone() for weight in self.steps}
+    def _moved(self, step: Tensor) -> Iterator[None]:
+        weights = [weight.detach() for weight in self.weights]
+        fitted = [weight.clone() for weight in weights]
         try:
-            for weight, steps in self.steps.items():
-                weight.detach().add_(pick(steps).view_as(weight))
+            for weight, own in zip(weights, step.split([weight.numel() for weight in weights]), strict=True):
+                weight.add_(own.view_as(weight))
             yield
         finally:
-            for weight, value in fitted.items():
-                weight.detach().copy_(value)
+            for weight, value in zip(weights, fitted, strict=True):
+                weight.copy_(value)
 
 
 def weights_of(module: nn.Module) -> list[Tensor]:
@@ -91,12 +110,7 @@ def flat_weights(module: nn.Module) -> Tensor:
     return torch.cat([weight.detach().flatten().double() for weight in weights_of(module)] or [torch.empty(0)])
 
 
-def steps_of(weights: Sequence[Tensor], directions: Tensor) -> Steps:
-    """Split a (directions, all weights) matrix by weight."""
-    return dict(zip(weights, directions.split([weight.numel() for weight in weights], 1), strict=True))
-
-
-def thinned(directions: Tensor) -> Tensor:
+def _thinned(directions: Tensor) -> Tensor:
     """Replace many directions by fewer, which give every quantity the same variance on average."""
     if (count := len(directions)) <= MAX_DIRECTIONS:
         return directions
@@ -113,7 +127,8 @@ def with_posterior(module: nn.Module) -> list[Mechanism]:
 
 def stored_steps(mechanism: Mechanism) -> list[Steps]:
     """Return the posterior that a mechanism keeps from its fit."""
-    return [steps_of(weights_of(member), member.posterior_root.T) for member in with_posterior(mechanism)]  # type: ignore[union-attr]
+    roots = ((member, member.posterior_root) for member in with_posterior(mechanism))
+    return [Steps(weights_of(m), root.T, m.posterior_is_local) for m, root in roots if root is not None]
 
 
 def note_modes(model: nn.Module) -> None:

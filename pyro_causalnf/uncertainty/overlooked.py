@@ -10,7 +10,7 @@ from pyro_causalnf.learning.search.regression.evidence import cholesky
 from pyro_causalnf.mechanisms import Mechanism, Values
 from pyro_causalnf.mechanisms.scalar.regression import RegressionMechanism
 from pyro_causalnf.mechanisms.scalar.terms import Monomials, Term
-from pyro_causalnf.uncertainty.laplace import Steps, steps_of, with_posterior
+from pyro_causalnf.uncertainty.laplace import Steps, with_posterior
 
 __all__ = ["OVERLOOKED", "add_overlooked_terms"]
 
@@ -19,26 +19,25 @@ OVERLOOKED = 1.5
 _MAX_PRODUCTS = 200
 
 
-def add_overlooked_terms(mechanism: Mechanism, moved: Collection[str], rows: Values, widening: float) -> list[Steps]:
+def add_overlooked_terms(mechanism: Mechanism, moved: Collection[str], rows: Values) -> list[Steps]:
     """Give each searched location products and powers of the `moved` parents, at zero weight but uncertain.
 
     Args:
         mechanism: A private copy. Its `posterior_root` does not cover the new terms.
         moved: The parents that differ between the worlds compared.
         rows: Values of its parents like those it was fitted to.
-        widening: Multiplies the directions.
 
     Returns:
         Directions along which the old terms make up for the new ones as well as they can, as they did in the fit.
     """
     members = [member for member in with_posterior(mechanism) if isinstance(member, RegressionMechanism)]
-    return [_extended(member, moved, rows, widening) for member in members]
+    return [steps for member in members if (steps := _extended(member, moved, rows))]
 
 
-def _extended(mechanism: RegressionMechanism, moved: Collection[str], rows: Values, widening: float) -> Steps:
+def _extended(mechanism: RegressionMechanism, moved: Collection[str], rows: Values) -> Steps | None:
     old, inputs = cast(list[Term], list(mechanism.location.terms)), mechanism.inputs(rows)[0]
     if mechanism.location.is_constant or not (new := _candidates(mechanism, moved, inputs)):
-        return {}
+        return None
     known, unknown = (torch.cat([term.features(inputs).double() for term in terms]) for terms in (old, new))
     per_row = _information(mechanism) / inputs.shape[1]
     prior = torch.cat([term.precision for term in old])
@@ -51,7 +50,7 @@ def _extended(mechanism: RegressionMechanism, moved: Collection[str], rows: Valu
     sizes = torch.cat([torch.full_like(term.weight, OVERLOOKED / len(term.weight) ** 0.25) for term in new])
     steps = torch.linalg.solve_triangular(root, sizes.diag(), upper=False)
     mechanism.location.terms.extend(new)
-    return steps_of([term.weight for term in (*old, *new)], widening * torch.cat([-steps @ absorbed, steps], 1))
+    return Steps([term.weight for term in (*old, *new)], torch.cat([-steps @ absorbed, steps], 1))
 
 
 def _candidates(mechanism: RegressionMechanism, moved: Collection[str], inputs: Tensor) -> list[Monomials]:

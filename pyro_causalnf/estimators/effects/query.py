@@ -34,6 +34,8 @@ _MAX_AVERAGES = 2500
 _IMPUTATIONS = 12
 # The residuals of a smaller table than this share of the fitted one would add more noise than they remove bias.
 _LEAST_SHARE_TO_CORRECT = 0.3
+# The correction widens a posterior to undo its shrinkage. A network's is wide already, so it is narrowed first.
+_LOCAL_SHARE = 1 / 3
 _PILOT_ROWS = 8192
 _TYPICAL_ROWS = 8000
 
@@ -164,7 +166,7 @@ class Query:
             # Files of format 1 do not record it.
             model.setup = replace(model.setup, information=observed_information(model.graph, population.data))
         blocks = [
-            steps
+            steps * (_LOCAL_SHARE if steps.is_local and node not in uncorrected else 1.0)
             for node in route.responding
             for steps in weight_steps(model, node, population.data, population.is_fitted)
         ]
@@ -173,7 +175,7 @@ class Query:
             typical = model.simulate(_TYPICAL_ROWS, outputs=(*route.held, *moved))
             for node in uncorrected:
                 widening = model.setup.information.get(node, 1.0) ** -0.5
-                blocks += add_overlooked_terms(model.mechanism(node), moved, typical, widening)
+                blocks += [steps * widening for steps in add_overlooked_terms(model.mechanism(node), moved, typical)]
         return Simulation(model, route, abduct, Laplace(blocks))
 
     def _latent_responses(self) -> tuple[str, ...]:
