@@ -62,6 +62,7 @@ class FlowNode(BuiltInMechanism):
         precision: For each entry of the conditioner's `last_layer()`, in order, that of its zero-mean normal prior.
     """
 
+    posterior_is_partial = True
     precision: Tensor
 
     def __init__(self, inputs: Inputs, domain: Domain, conditioner: NodeConditioner, precision: Tensor) -> None:

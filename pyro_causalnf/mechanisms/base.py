@@ -29,6 +29,7 @@ class Mechanism(nn.Module, ABC):
         posterior_root: R such that R R' is the covariance of its weights, which are ordered by name.
         posterior_mode: The weights that the covariance belongs to.
         posterior_is_local: Whether that covariance holds only to first order, as a network's does.
+        posterior_is_partial: Whether it covers only a network's last layer.
         is_pure: Whether `forward` makes no Pyro statements, so that it may be put off or skipped.
         support_is_inferred: Whether its bounds were read from data. An intervention may cross such bounds.
 
@@ -40,6 +41,7 @@ class Mechanism(nn.Module, ABC):
     tensor(6.)
     """
 
+    posterior_is_partial: ClassVar[bool] = False
     is_pure: ClassVar[bool] = False
     support_is_inferred: ClassVar[bool] = False
     saved_attributes: ClassVar[tuple[str, ...]] = (

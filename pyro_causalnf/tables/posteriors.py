@@ -9,9 +9,9 @@ import torch
 from pyro_causalnf.observations import Observations
 from pyro_causalnf.tables.model import TableModel
 from pyro_causalnf.tables.roots import tied_noise
-from pyro_causalnf.uncertainty import Steps, is_current, sandwich_steps, stored_steps
+from pyro_causalnf.uncertainty import Steps, is_current, sandwich_steps, stored_steps, with_posterior
 
-__all__ = ["private_copy", "weight_steps"]
+__all__ = ["form_steps", "private_copy", "weight_steps"]
 
 ModelT = TypeVar("ModelT", bound=TableModel)
 
@@ -39,6 +39,21 @@ def weight_steps(
     is_usable = stored and not is_stale and not (for_draws and mechanism.posterior_is_local)
     if is_usable or next(mechanism.parameters(), None) is None:
         return [steps * model.setup.information.get(node, 1.0) ** -0.5 for steps in stored]
+    return _from_rows(model, node, data, is_fitted, is_stale, for_draws)
+
+
+def form_steps(model: TableModel, node: str, data: Observations, is_fitted: bool) -> list[Steps]:
+    """Return what a stored posterior leaves out: the doubt about a network's hidden layers."""
+    mechanism = model.mechanism(node)
+    if is_current(mechanism) and any(member.posterior_is_partial for member in with_posterior(mechanism)):
+        return _from_rows(model, node, data, is_fitted)
+    return []
+
+
+def _from_rows(
+    model: TableModel, node: str, data: Observations, is_fitted: bool, is_stale: bool = False, for_draws: bool = False
+) -> list[Steps]:
+    mechanism = model.mechanism(node)
     family = Observations({name: data.values[name] for name in (node, *mechanism.parents)}, data.weight, data.excluded)
     rows = family[~torch.stack(list(family.values.values())).isnan().any(0)].rows(node, mechanism.parents)
     if len(rows) >= _LEAST_ROWS and (is_stale or is_fitted):

@@ -107,11 +107,16 @@ def placebo(
 
 def _with_placebo(query: Query) -> Query:
     model, data = query.model, query.filled.data
-    values = dict(data.values)
-    for node in query.route.treatments:
+    values, route = dict(data.values), query.route
+    if any(parent not in route.held for node in route.treatments for parent in model.mechanism(node).parents):
+        # Through a cause that is not adjusted for, a placebo goes with the real treatment, whose effect must go.
+        values |= model.propagate(
+            values, {node: values[node].median() for node in route.treatments}, outputs=route.responding
+        )
+    for node in route.treatments:
         values[node] = model.mechanism(node)(values).expand((len(data),)).sample().double()
     data = replace(data, values=values)
-    for node in query.route.responding:
+    for node in route.responding:
         old = model.mechanism(node)
         domains = {parent: model.mechanism(parent).domain for parent in old.parents}
         model = model.with_mechanisms(

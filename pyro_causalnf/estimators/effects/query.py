@@ -20,7 +20,7 @@ from pyro_causalnf.estimators.effects.worlds import Causes, Measure, Reading, ea
 from pyro_causalnf.inference import complete
 from pyro_causalnf.tables import Do, Table, TableModel
 from pyro_causalnf.tables.interventions import at_rows, keeping_noise
-from pyro_causalnf.tables.posteriors import private_copy, weight_steps
+from pyro_causalnf.tables.posteriors import form_steps, private_copy, weight_steps
 from pyro_causalnf.tables.setup import observed_information
 from pyro_causalnf.tables.support import CHECKED_ROWS
 from pyro_causalnf.uncertainty import Laplace
@@ -174,6 +174,7 @@ class Query:
         if uncorrected := [node for node in uncorrected if model.mechanism(node).is_pure]:
             typical = model.simulate(_TYPICAL_ROWS, outputs=(*route.held, *moved))
             for node in uncorrected:
+                blocks += form_steps(model, node, population.data, population.is_fitted)
                 widening = model.setup.information.get(node, 1.0) ** -0.5
                 blocks += [steps * widening for steps in add_overlooked_terms(model.mechanism(node), moved, typical)]
         return Simulation(model, route, abduct, Laplace(blocks))

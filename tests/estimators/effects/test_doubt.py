@@ -47,3 +47,9 @@ def test_placebos_fail_where_the_outcome_ignores_a_confounder(table, fit):
     assert isinstance(result, Placebo)
     assert result.misses == 3
     assert "FAILED" in repr(result)
+
+
+def test_placebos_pass_where_a_cause_acts_only_through_the_treatment(fit):
+    z, u, v = np.random.default_rng(0).normal(size=(3, 1500))
+    table = pd.DataFrame({"z": z, "t": z + u, "y": 2 * (z + u) + v})
+    assert fit(table, [("z", "t"), ("t", "y")]).placebo(table, *T, repeats=5).passed
