@@ -20,7 +20,7 @@ from pyro_causalnf.tables.setup import Setup
 
 __all__ = ["FORMAT_VERSION", "read_parts", "save"]
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def save(model: TableModel, path: str | os.PathLike[str]) -> None:

@@ -33,7 +33,10 @@ def main() -> None:
     )
     graph = [("x", "t"), ("x", "y"), ("x", "colour"), ("x", "grade"), ("t", "y"), ("t", "visits"), ("t", "pay")]
     graph += [("x", "score"), ("x", "dose"), ("t", "mood")]
-    model, rows, do = cnf.fit(data, graph, progress=False), data[:8], {"t": True}
+    data["z"], data["total"] = x + rng.normal(size=n), data.y + data.score
+    graph += [("z", "grade"), ("y", "total"), ("score", "total")]
+    flows = dict.fromkeys(["grade", "visits", "dose"], cnf.Flow(hidden=(4,)))
+    model, rows, do = cnf.fit(data, graph, mechanisms=flows, progress=False), data[:8], {"t": True}
     path = Path(__file__).with_name(f"format_{FORMAT_VERSION}.safetensors")
     model.save(path)
     answers = {
