@@ -76,12 +76,12 @@ class Trainer:
         self.checkpoint.depend_on([mechanisms[node].history for node in mechanisms if node not in self._saved])
         touched = {node for node, parents in self._parents.items() if latent.keys() & {node, *parents}}
         if tied := [node for group in _trained_groups(mechanisms) if touched.intersection(group) for node in group]:
-            # Complete rows may be unlike the rest, so the forms are chosen again once the gaps can be filled.
-            mechanisms |= self._settle("Filling gaps", tied, mechanisms, data)
+            # Complete rows may be unlike the rest, so the forms are chosen again once missing cells can be drawn.
+            mechanisms |= self._settle("Imputing", tied, mechanisms, data)
             with seeded(self.seed):
                 filled = completed(StructuralModel(self.graph, mechanisms), data)
             mechanisms |= self._choose("Fitting again", tied, filled)
-            mechanisms |= self._settle("Filling gaps again", tied, mechanisms, data)
+            mechanisms |= self._settle("Imputing again", tied, mechanisms, data)
         return mechanisms
 
     def refit(

@@ -70,7 +70,7 @@ def check(
             raise ValueError(f"The model was fitted with {name}, so pass {name}= for these rows too.")
     with seeded(seed, model.device):
         table = model.dataset(data, weights, intervened, counts)
-        if absent := [node for node, gaps in table.missing().items() if gaps.all()]:
+        if absent := [node for node, missing in table.missing().items() if missing.all()]:
             raise KeyError(f"The check needs values of every node, but the table has none for {listing(absent)}.")
         observed = _sampled(table[row_order(model.schema, table)])
         held_out = not model.setup.shares_rows(model.schema, table) if held_out is None else held_out

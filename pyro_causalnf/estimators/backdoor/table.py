@@ -126,7 +126,7 @@ def fit_backdoor(
     estimator: VariationalBackdoor | None = None,
     **options: Any,
 ) -> TableBackdoor:
-    """Fit variational backdoor adjustment (Israel, Grover and Van den Broeck, 2023) and return a `TableBackdoor`.
+    """Fit variational backdoor adjustment (Israel, Grover and Van den Broeck, 2023) to a table.
 
     Only the treatments, the outcomes and the adjustment set are modelled.
 
@@ -139,6 +139,9 @@ def fit_backdoor(
         kinds: Overrides the kinds inferred for some of these columns, as in `cnf.fit`.
         estimator: An unfitted estimator with the parts you want.
         **options: Passed to `VariationalBackdoor.fit`.
+
+    Returns:
+        A `TableBackdoor`, whose queries take and return tables.
 
     >>> import numpy as np
     >>> age, noise, more = np.random.default_rng(0).normal(size=(3, 500))

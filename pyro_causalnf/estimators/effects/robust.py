@@ -64,7 +64,7 @@ class _Chunk:
 
 
 class Evidence:
-    """A table without gaps, evaluated in chunks. It gives the same chunks each time, so few need be kept.
+    """Complete rows, evaluated in chunks. It gives the same chunks each time, so few need be kept.
 
     The first of the measures must be the outcome itself, or the number whose mean matters most.
     """

@@ -35,7 +35,7 @@ class Sieve:
     Args:
         model: The fitted model.
         route: The nodes' roles.
-        population: Rows without gaps, which set the features' places and widths.
+        population: Complete rows, which set the features' places and widths.
         mediators: Held nodes that differ between the worlds all the same. Like a propensity, each tells the observed
             rows from the wanted ones, and so gets the same features.
     """
