@@ -27,13 +27,11 @@ from pyro_causalnf.tables.columns import impossible
 from pyro_causalnf.tables.interventions import at_rows, keeping_noise
 from pyro_causalnf.tables.model import TableModel
 from pyro_causalnf.tables.rowwise import per_row
+from pyro_causalnf.tables.support import TOLERATED_SHARE, has_rare_noise
 
 __all__ = ["conditional_rows", "intervened", "read_given", "warn_if_far"]
 
 Settings = Mapping[str, Intervention]
-
-# As for the overlap of an intervention: this much noise is almost never seen, and this share of rows may have it.
-_RARE_NOISE, _TOLERATED_SHARE = 4.0, 0.05
 
 
 def read_given(model: TableModel, given: Mapping[Any, Any] | None, count: int, settings: Settings) -> dict[str, Tensor]:
@@ -85,13 +83,15 @@ def warn_if_far(model: TableModel, world: Values, nodes: Iterable[str]) -> None:
                 f"{column.label!r} is given as {float(outside[0]):.6g}, outside the data ({low:.6g} to {high:.6g}). "
                 "The answer is an extrapolation."
             )
-        elif mechanism.parents and isinstance(distribution := mechanism(world), MonotoneDistribution):
-            least, greatest = distribution.noise_interval(value)
-            if ((least > _RARE_NOISE) | (greatest < -_RARE_NOISE)).double().mean() > _TOLERATED_SHARE:
-                warn(
-                    f"The data almost never show the given value of {column.label!r} beside such values of "
-                    f"{listing(mechanism.parents, limit=10)}. The answer is an extrapolation."
-                )
+        elif (
+            mechanism.parents
+            and isinstance(distribution := mechanism(world), MonotoneDistribution)
+            and has_rare_noise(distribution, value).double().mean() > TOLERATED_SHARE
+        ):
+            warn(
+                f"The data almost never show the given value of {column.label!r} beside such values of "
+                f"{listing(mechanism.parents, limit=10)}. The answer is an extrapolation."
+            )
 
 
 def intervened(

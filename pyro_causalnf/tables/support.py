@@ -10,16 +10,24 @@ from torch import Tensor
 from pyro_causalnf.errors import listing, warn
 from pyro_causalnf.graph import CausalGraph
 from pyro_causalnf.mechanisms.ranked import as_monotone
+from pyro_causalnf.mechanisms.scalar.distribution import MonotoneDistribution
 from pyro_causalnf.scm import StructuralModel
 from pyro_causalnf.seeding import seeded
 from pyro_causalnf.tables.columns import Column, impossible
 
-__all__ = ["CHECKED_ROWS", "rows_to_check", "warn_if_impossible", "warn_if_unsupported"]
+__all__ = [
+    "CHECKED_ROWS",
+    "TOLERATED_SHARE",
+    "has_rare_noise",
+    "rows_to_check",
+    "warn_if_impossible",
+    "warn_if_unsupported",
+]
 
 CHECKED_ROWS = 1000
-_TOLERATED_SHARE = 0.05
+TOLERATED_SHARE = 0.05  # of the rows, which may be doubtful without a warning
 _FAR = 0.5  # in widths of the data's range
-_RARE_NOISE = 4.0
+_RARE_NOISE = 4.0  # in standard deviations; one row in 16,000 has more
 _RARE_LEVEL = 0.01
 _RARE_RATIO = 0.05  # of the level's share, so that a level which is rare everywhere passes
 
@@ -77,6 +85,12 @@ def warn_if_impossible(columns: Mapping[str, Column], values: Values) -> set[str
     return named
 
 
+def has_rare_noise(distribution: MonotoneDistribution, value: Tensor) -> Tensor:
+    """Mark the values that only an extreme noise gives."""
+    low, high = distribution.noise_interval(value)
+    return (low > _RARE_NOISE) | (high < -_RARE_NOISE)
+
+
 def _excess(column: Column, values: np.ndarray) -> np.ndarray:
     """How far each value lies outside the data, in widths of their range."""
     low, high = column.span
@@ -87,7 +101,7 @@ def _warn_outside(column: Column, values: np.ndarray, count: int) -> bool:
     if column.domain.levels or not values.size:
         return False
     excess = _excess(column, values)
-    if excess.max() > _FAR or (excess > 0).sum() > _TOLERATED_SHARE * count:
+    if excess.max() > _FAR or (excess > 0).sum() > TOLERATED_SHARE * count:
         warn(
             f"{column.label!r} is set to {values[excess.argmax()]:.6g}, outside the data ({column.span[0]:.6g} to "
             f"{column.span[1]:.6g}). The answer is an extrapolation."
@@ -109,8 +123,7 @@ def _warn_no_overlap(model: StructuralModel, column: Column, world: Values, move
             max=_RARE_LEVEL
         )
     elif mechanism.learner is not None and (monotone := as_monotone(distribution, mechanism.domain)) is not None:
-        low, high = monotone.noise_interval(value)
-        rare = (low > _RARE_NOISE) | (high < -_RARE_NOISE)
+        rare = has_rare_noise(monotone, value)
         for atom in mechanism.domain.atoms:
             # An atom is judged like a level, since its own mass keeps its noise from looking extreme.
             chance = distribution.log_prob(torch.full_like(value, atom)).exp().masked_fill(value != atom, 1)
@@ -121,7 +134,7 @@ def _warn_no_overlap(model: StructuralModel, column: Column, world: Values, move
     else:
         return
     rare = rare & moved
-    if (affected := int(rare.sum()) / len(rare)) > _TOLERATED_SHARE:
+    if (affected := int(rare.sum()) / len(rare)) > TOLERATED_SHARE:
         example = column.readable(value[rare][:1].cpu().numpy()).tolist()[0]
         shown = f"{example:.6g}" if isinstance(example, float) else repr(example)
         warn(
@@ -139,7 +152,7 @@ def _warn_far_rows(
         return
     values = torch.stack([factual[node] for node in nodes]).cpu().numpy()
     low, high = np.array([columns[node].span for node in nodes]).T[..., None]
-    far = (np.maximum(low - values, values - high) > _FAR * (high - low)).mean(1) > _TOLERATED_SHARE
+    far = (np.maximum(low - values, values - high) > _FAR * (high - low)).mean(1) > TOLERATED_SHARE
     if far.any():
         labels = [columns[node].label for node, is_far in zip(nodes, far, strict=True) if is_far]
         warn(
