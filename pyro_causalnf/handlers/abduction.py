@@ -140,6 +140,7 @@ class _CounterfactualRun(SiteHandler):
                 msg["value"], msg["is_observed"] = None, False
             return
         self.settled = msg["value"]
+        self.block_reparams()
         self.settle(msg)
 
     def before_reparam(self, msg: Message) -> None:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Hashable, Mapping
+from contextlib import ExitStack
 from types import SimpleNamespace
 from typing import Any, Self
 
@@ -10,6 +11,7 @@ from pyro.distributions import Delta
 from pyro.poutine.condition_messenger import ConditionMessenger
 from pyro.poutine.do_messenger import DoMessenger
 from pyro.poutine.messenger import Messenger, block_messengers
+from pyro.poutine.reparam_messenger import ReparamMessenger
 from pyro.poutine.runtime import apply_stack, get_mask
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
@@ -40,15 +42,19 @@ class SiteHandler(Messenger):
         self.current: Message = None
         self.outer: list[Messenger] = []
         self.conditions: list[ConditionMessenger] = []
+        self.reparams: list[ReparamMessenger] = []
+        self._until_sampled = ExitStack()
 
     def __enter__(self) -> Self:
         self.seen, self.outer = {}, enclosing_handlers()
         self.conditions = [handler for handler in self.outer if isinstance(handler, ConditionMessenger)]
+        self.reparams = [handler for handler in self.outer if isinstance(handler, ReparamMessenger)]
         return super().__enter__()
 
     def __exit__(self, *error: Any) -> None:
+        self._unblock()
         super().__exit__(*error)
-        self.current, self.outer, self.conditions = None, [], []
+        self.current, self.outer, self.conditions, self.reparams = None, [], [], []
         if self.strict and error[0] is None:
             self.require_seen()
 
@@ -77,10 +83,21 @@ class SiteHandler(Messenger):
                 apply_stack(msg)
             msg["stop"] = True
 
+    def block_reparams(self) -> None:
+        """Hide the current site from an outer `poutine.reparam`: nothing random is left in it to reparametrise."""
+        if self.reparams:
+            self._until_sampled.enter_context(block_messengers(self.reparams.__contains__))
+
+    def _unblock(self) -> None:
+        if self.reparams:
+            self._until_sampled.close()
+
     def resolve(self, msg: Message) -> None:
         """Apply what the handlers have asked of a site so far."""
         site = msg["infer"][SITE]
         site.resolve(msg)
+        if site.fixed is not None:
+            self.block_reparams()
         if site.fixed is not None and any(site.name in handler.data for handler in self.conditions):
             if site.computed is None and not site.was_observed and not msg["infer"].get(_SETTLED):
                 site.warn_if_other(supplied_value(site.name, replayed=False))
@@ -100,6 +117,7 @@ class SiteHandler(Messenger):
             raise TypeError(f"Site {msg['name']!r} must sample from a torch-based distribution, not {msg['fn']!r}.")
 
     def _pyro_post_sample(self, msg: Message) -> None:
+        self._unblock()
         if SITE in msg["infer"]:
             msg["infer"][SITE].restore(msg)
 

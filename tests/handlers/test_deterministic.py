@@ -189,6 +189,44 @@ def test_a_reparametriser_changes_no_answer(reparam, family, as_obs):
     torch.testing.assert_close(draws["y"][0], expected, atol=1e-4, rtol=1e-4)
 
 
+def chain():
+    t = pyro.sample("t", STANDARD)
+    y = pyro.sample("y", dist.Normal(t, 2.0))
+    return torch.stack([t, y, pyro.sample("z", dist.Normal(y, 1e-6))])
+
+
+@pytest.mark.parametrize("as_function", [False, True])
+@pytest.mark.parametrize(
+    "query",
+    [
+        cnf.counterfactual(chain, {"t": 1.0, "y": 3.0}, {"t": 0.0}),
+        cnf.do(chain, {"t": 0.0, "y": 2.0}),
+        cnf.do(cnf.exogenous(chain, {"t": 5.0, "y": 1.0}), {"t": 0.0}),
+    ],
+)
+def test_an_outer_reparametriser_acts_only_on_what_is_still_random(query, as_function):
+    config = dict.fromkeys("tyz", LocScaleReparam(0.0))
+    reparametrised = poutine.reparam(query, (lambda site: config.get(site["name"])) if as_function else config)
+    trace = poutine.trace(reparametrised).get_trace()
+    torch.testing.assert_close(trace.nodes["_RETURN"]["value"], torch.tensor([0.0, 2.0, 2.0]), atol=1e-4, rtol=0)
+    assert [trace.nodes[name]["value"] for name in "ty"] == [0.0, 2.0]
+    assert trace.stochastic_nodes == ["z_decentered"]
+
+
+def test_an_outer_reparametriser_leaves_minibatches_and_errors_alone():
+    def model():
+        with pyro.plate("rows", 4, subsample=torch.tensor([3, 1])):
+            return pyro.sample("y", dist.Normal(pyro.sample("t", STANDARD), 2.0))
+
+    data, config = {"t": torch.zeros(4), "y": torch.ones(4)}, dict.fromkeys("ty", LocScaleReparam(0.0))
+    assert poutine.reparam(cnf.counterfactual(model, data, {"t": torch.arange(4.0)}), config)().tolist() == [4.0, 2.0]
+    with poutine.trace() as tracer, poutine.reparam(config=config):
+        with pytest.raises(ValueError, match="finite"):
+            cnf.counterfactual(model, data, {"t": torch.nan})()
+        pyro.sample("y", STANDARD)
+    assert "y_decentered" in tracer.trace
+
+
 def regression():
     slope = pyro.sample("slope", STANDARD)
     with pyro.plate("rows", 3):
