@@ -1,5 +1,6 @@
 """The counterfactual rule: abduct a node's noise from what happened, and apply it to the node's new distribution."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -29,7 +30,8 @@ class Factual:
     def noise(self) -> Tensor:
         """A draw from the noise's posterior. Assign to it to use one that was drawn before."""
         noise = to_noise(self.distribution, self.value)
-        if not isinstance(self.distribution, Deferred) and noise.isnan().any():
+        # A sum is far quicker than a search, and only infinities of both signs make it NaN without one.
+        if not isinstance(self.distribution, Deferred) and math.isnan(noise.detach().sum()) and noise.isnan().any():
             raise ValueError(f"The data for {self.name!r} holds values that its distribution cannot produce.")
         return noise
 
@@ -43,8 +45,8 @@ class Factual:
                 self._require_same_noise(new)
             has_noise = "noise" in vars(self)
             value = None if has_noise else new.mechanism.counterfactual_shortcut(self.value, old.parents, new.parents)
-            value = from_noise(new, self.noise) if value is None else value
-            return self._merged(new, unchanged[(..., *[None] * len(new.event_shape))], value)
+            value = from_noise(new.base_dist, self.noise) if value is None else value
+            return self._merged(new, unchanged, value)
         try:
             noise = self.noise
         except TypeError:

@@ -1,7 +1,7 @@
 """A node's distribution that is computed only if something needs it."""
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property, reduce
+from functools import cached_property
 from typing import Any, ClassVar
 from weakref import WeakKeyDictionary
 
@@ -38,9 +38,13 @@ class Deferred(TorchDistribution):
 
     @cached_property
     def _batch_shape(self) -> torch.Size:  # type: ignore[override]
-        # NumPy's, because torch's takes a third of a second to import sympy.
-        shapes = {tuple(self._rows), *(x.shape[: self._batch_dims(name)] for name, x in self.parents.items())} - {()}
-        return torch.Size(shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes))
+        rows = torch.Size(self._rows)
+        for name, parent in self.parents.items():
+            shape = parent.shape[: -self._event_dims[name]] if name in self._event_dims else parent.shape
+            if shape and shape != rows:
+                # NumPy's, because torch's takes a third of a second to import sympy.
+                rows = torch.Size(np.broadcast_shapes(rows, shape)) if rows else shape
+        return rows
 
     @cached_property
     def base_dist(self) -> TorchDistribution:
@@ -71,15 +75,15 @@ class Deferred(TorchDistribution):
         return example
 
     def same_parents(self, other: "Deferred") -> Tensor | None:
-        """Mark the rows whose parents equal the other's. Returns None if they are the very same tensors."""
-        same = [
-            (x == other.parents[name]).flatten(-dims).all(-1)
-            if (dims := self._event_dims.get(name))
-            else x == other.parents[name]
-            for name, x in self.parents.items()
-            if x is not other.parents[name]
-        ]
-        return reduce(torch.logical_and, same) if same else None
+        """Mark the values whose parents equal the other's. Returns None if they are the very same tensors."""
+        same = None
+        for name, parent in self.parents.items():
+            if parent is not other.parents[name]:
+                equal = parent == other.parents[name]
+                if name in self._event_dims:
+                    equal = equal.flatten(-self._event_dims[name]).all(-1)
+                same = equal if same is None else same & equal
+        return same[(..., *[None] * len(self._event_shape))] if same is not None and self._event_shape else same
 
     @cached_property
     def has_rsample(self) -> bool:  # type: ignore[override]

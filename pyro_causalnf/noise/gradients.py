@@ -24,7 +24,7 @@ def inputs_of(distribution: Any) -> list[Tensor]:
         return []
     # A deferred distribution that was never computed holds its mechanism and its parents instead.
     is_deferred = hasattr(distribution, "mechanism")
-    return _differentiable(vars(distribution).get("base_dist", distribution) if is_deferred else distribution, set())
+    return _differentiable(vars(distribution).get("base_dist", distribution) if is_deferred else distribution)
 
 
 def leaves(tensors: Iterable[Tensor]) -> set[Tensor]:
@@ -54,18 +54,24 @@ def guarded_like(value: Tensor, parents: Iterable[Any]) -> Tensor:
     return _attach(value, steps) if steps else value
 
 
-def _differentiable(item: Any, seen: set[int]) -> list[Tensor]:
+def _differentiable(holder: Any) -> list[Tensor]:
     """Find the tensors that an object holds and that require a gradient. It is far quicker than a `log_prob`."""
-    if isinstance(item, Tensor):
-        return [item] if item.requires_grad else []
-    if id(item) in seen:
-        return []
-    seen.add(id(item))
-    if isinstance(item, nn.Module):
-        item = (*item._parameters.values(), *item._modules.values())
-    elif not isinstance(item, list | tuple):
-        item = (item if isinstance(item, dict) else getattr(item, "__dict__", {})).values()
-    return [tensor for part in item if type(part) not in _PLAIN for tensor in _differentiable(part, seen)]
+    # A domain holds only plain numbers, but many.
+    found, seen, items = [], {id(getattr(holder, "domain", None))}, [holder]
+    for item in items:
+        if type(item) in _PLAIN or id(item) in seen:
+            continue
+        seen.add(id(item))
+        if isinstance(item, Tensor):
+            if item.requires_grad:
+                found.append(item)
+        elif isinstance(item, nn.Module):
+            items += (*item._parameters.values(), *item._modules.values())
+        elif isinstance(item, (list, tuple)):
+            items += item
+        else:
+            items += (item if isinstance(item, dict) else getattr(item, "__dict__", {})).values()
+    return found
 
 
 def _has_steps(distribution: Any) -> bool:

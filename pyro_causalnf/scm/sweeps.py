@@ -124,7 +124,7 @@ class MechanismGraph(PicklableModule):
         """
         wanted = self.nodes if outputs is None else self._known(outputs)
         values = {node: as_tensor(node, value) for node, value in values.items()}
-        changing = self._changing(do, wanted)
+        changing = self._changing(do, None if outputs is None else wanted)
         world = evaluate(self, changing, from_factual(self, values, noise or {}), values, do)
         return self._aligned(
             {node: self.read(world, node) for node in (*wanted, *changing)}, wanted, self._rows(values)
@@ -184,7 +184,9 @@ class MechanismGraph(PicklableModule):
         """Return the batch shape that the values broadcast to."""
         rows = torch.Size()
         for node, value in values.items():
-            rows = broadcast(node, getattr(value, "shape", ())[: -self._event_dims.get(node, 0) or None], rows)
+            shape = getattr(value, "shape", ())
+            shape = shape[: -self._event_dims[node]] if node in self._event_dims else shape
+            rows = rows if shape == rows else broadcast(node, shape, rows)
         return rows
 
     def _aligned(self, values: Values, wanted: Iterable[str], rows: torch.Size) -> dict[str, Tensor]:
@@ -203,7 +205,7 @@ class MechanismGraph(PicklableModule):
         cut = {node for node in do if not is_function(do[node])}
         changing: dict[str, None] = {}
         for node in self.upstream(self.nodes if outputs is None else self._known(outputs), cut):
-            if node in do or any(parent in changing for parent in self.mechanism(node).parents):
+            if node in do or not changing.keys().isdisjoint(self.mechanism(node).parents):
                 changing[node] = None
         return list(changing)
 
@@ -235,4 +237,5 @@ class MechanismGraph(PicklableModule):
         """Return a node's value, or say that the query lacks it."""
         if node not in values:
             raise KeyError(f"This query needs values for node {node!r}, but got only {listing(values)}.")
-        return as_tensor(node, values[node])
+        value = values[node]
+        return value if isinstance(value, Tensor) else as_tensor(node, value)

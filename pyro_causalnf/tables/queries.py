@@ -71,9 +71,9 @@ def sample(
     1
     """
     n, wanted = whole_number(n, "n", least=0), model.schema.outcomes(outcomes)
-    results = Results(model, n)
+    results, index = Results(model, n), pd.RangeIndex(n)
     with torch.no_grad(), seeded(seed, model.device):
-        settings = read_do(model.schema, do, pd.RangeIndex(n), model.device, by_label=False)
+        settings = read_do(model.schema, do, index, model.device, by_label=False)
         if evidence := read_given(model, given, n, settings):
             _require_shared("given=", do)
         model.graph.check_intervention(settings, [*wanted, *evidence])
@@ -96,7 +96,7 @@ def sample(
             results.witness(world, settings, {})
     results.warn()
     arrays = [model.schema.columns[node].decode(results.values.get(node, np.empty(0))) for node in wanted]
-    return from_pandas(assemble(arrays, model.schema.labels(wanted), pd.RangeIndex(n)), model.schema.backend)
+    return from_pandas(assemble(arrays, model.schema.labels(wanted), index), model.schema.backend)
 
 
 def counterfactual(
