@@ -52,13 +52,14 @@ class WithAtom(MonotoneDistribution):
     def noise_interval(self, value: Tensor) -> tuple[Tensor, Tensor]:
         value = self.cast(value)
         low, high = self.rest.noise_interval(value)
-        # The rest has no mass at a bound of its own or beyond it.
-        edge = 0.5 if self.domain.kind == "integer" else 0.0
-        for outside, noise in (
-            (value + edge <= self.rest.domain.lower, -math.inf),
-            (value - edge >= self.rest.domain.upper, math.inf),
-        ):
-            low, high = low.masked_fill(outside, noise), high.masked_fill(outside, noise)
+        # The rest has no mass at a bound of its own or beyond it, unless a later atom lies there.
+        if len(self.domain.atoms) == 1:
+            edge = 0.5 if self.domain.kind == "integer" else 0.0
+            for outside, noise in (
+                (value + edge <= self.rest.domain.lower, -math.inf),
+                (value - edge >= self.rest.domain.upper, math.inf),
+            ):
+                low, high = low.masked_fill(outside, noise), high.masked_fill(outside, noise)
         return self._mixed(low, value > self.atom), self._mixed(high, value >= self.atom)
 
     def log_prob(self, value: Tensor) -> Tensor:
