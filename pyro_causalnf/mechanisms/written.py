@@ -45,7 +45,10 @@ class WrittenMechanism(Mechanism):
     def forward(self, values: Mapping[str, Tensor]) -> TorchDistribution:
         distribution = self.equation(_Parents((parent, values[parent]) for parent in self.parents))
         if not hasattr(distribution, "to_event"):
-            raise TypeError(f"A mechanism must return a pyro.distributions object, not {distribution!r}.")
+            kind = type(distribution)
+            raise TypeError(
+                f"A mechanism must return a pyro.distributions object, not {kind.__module__}.{kind.__name__}."
+            )
         if distribution.event_shape != self.domain.shape:
             raise TypeError(
                 f"A mechanism returned {distribution!r}, with rows of shape {tuple(distribution.event_shape)}, where "
@@ -73,6 +76,12 @@ class OwnParams(nn.Module):
         return iter(self.constraints)
 
     __iter__ = keys
+
+    def items(self) -> Iterator[tuple[str, Tensor]]:
+        return ((name, self[name]) for name in self)
+
+    def __repr__(self) -> str:
+        return repr({name: value.detach() for name, value in self.items()})
 
     def __getitem__(self, name: str) -> Tensor:
         if name not in self.constraints:

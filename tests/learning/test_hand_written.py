@@ -46,7 +46,7 @@ def fit(df, equation, graph=XY, **options):
 
 
 def params(scm, node="y"):
-    return {name: value.tolist() for name, value in dict(scm.mechanism(node).params).items()}
+    return {name: value.tolist() for name, value in scm.mechanism(node).params.items()}
 
 
 def least_squares(df, weights=None):
@@ -330,6 +330,13 @@ STRAY = nn.Linear(1, 1)
         (lambda p: dist.Normal(p["z"], 1.0), "only its parents"),
         (lambda p: dist.Normal((weight("b") * 0 * p["x"]).abs().sqrt(), 1.0), "gradient is not finite"),
         (lambda p: dist.Uniform(-100 * weight("a"), 100 * weight("b")), "distribution refuses"),
+        (lambda p: dist.Normal(weight("b") * (p["x"] - p["x"].mean()), 1.0), "parents alone"),
+        (lambda p: dist.Normal(weight("b") * p["x"] / p["x"].std(), 1.0), "parents alone"),
+        (lambda p: dist.Normal(weight("b") * p["x"] / p["x"].max(), 1.0), "parents alone"),
+        (lambda p: dist.Normal(p["x"].roll(1), 1.0), "parents alone"),
+        (lambda p: dist.Normal(weight("b") * torch.tensor(table().x), 1.0), "parents alone"),
+        (lambda x, z: dist.Normal(x, z), "'y' is called with one dict"),
+        (lambda p: p["x"], "not torch.Tensor"),
         (dist.Normal(0.0, 1.0), "got a Normal"),
         (cnf.Flow, "got the class Flow"),
         (cnf.CausalFlow(XY), "got a CausalFlow"),
@@ -338,6 +345,13 @@ STRAY = nn.Linear(1, 1)
 def test_what_cannot_be_trained_is_refused_by_name(equation, message):
     with pytest.raises((ValueError, KeyError, TypeError), match=message):
         fit(table(), equation)
+
+
+def test_a_param_may_have_the_name_of_a_node():
+    df = table()
+    scm = fit(df, lambda p: dist.Normal(weight("y") + weight("x") * p["x"], spread()))
+    assert list(params(scm).values()) == pytest.approx(list(least_squares(df).values()), rel=1e-4)
+    assert "'sigma': tensor(0.4" in repr(scm.mechanism("y").params)
 
 
 def test_other_mistakes_are_refused_by_name():

@@ -54,7 +54,14 @@ class Adoption:
         collecting = _Collecting(task.name, self._params, params, rows.value.new_empty(0, dtype=dtype))
         # The start may overflow in large units, which training mends.
         with pyro.settings.context(validate_distributions_torch=False), pyro.poutine.block(), collecting:
-            distribution = probe(*align(probe, (rows.parents,)))
+            try:
+                distribution = probe(*align(probe, (rows.parents,)))
+            except (TypeError, RuntimeError) as error:
+                error.add_note(
+                    f"The mechanism of {task.name!r} is called with one dict, which holds a tensor of many rows for "
+                    "each parent, and must return a Pyro distribution."
+                )
+                raise
         mechanism: Mechanism
         if isinstance(equation, Mechanism) and not params.constraints:
             mechanism = equation

@@ -47,7 +47,8 @@ class Likelihood:
                 pyro.plate(f"rows of {node}", len(rows), device=str(rows.value.device)),
                 pyro.poutine.scale(scale=scale),
             ):
-                pyro.sample(node, distribution, obs=rows.value)
+                # Sites and params share their names, and a slope may well be named after its node.
+                pyro.sample(f"values of {node}", distribution, obs=rows.value)
 
     def blocks(self) -> Iterator[tuple[str, Rows]]:
         """Yield all rows that count, in blocks of bounded size."""

@@ -1,7 +1,9 @@
 """Refuse a hand-written mechanism whose fit would be silently wrong."""
 
+from contextlib import suppress
 from typing import Any
 
+import pyro
 import torch
 from torch import Tensor
 
@@ -10,12 +12,14 @@ from pyro_causalnf.mechanisms import Mechanism
 from pyro_causalnf.mechanisms.written import OwnParams
 from pyro_causalnf.observations import Rows
 
-__all__ = ["check_density", "check_gradients", "check_rows", "check_trend"]
+__all__ = ["check_density", "check_gradients", "check_rows", "check_rowwise", "check_trend"]
 
 # A network's usual start suits inputs and outputs that lie within this factor of 1.
 _USUAL_SIZE = 10.0
 # A trend that holds this share of the residuals' variance, beyond what chance gives, was missed and not just blurred.
 _MISSED_SHARE, _CHANCE = 0.1, 30.0
+# A statistic of the batch shows in nearly any row, and by far more than float32 rounds.
+_PROBED_ROWS, _ROUNDING = 6, 1e-5
 
 
 def check_rows(node: str, distribution: Any, rows: Rows) -> None:
@@ -63,6 +67,30 @@ def check_density(node: str, mechanism: Mechanism, rows: Rows) -> None:
             f"The mechanism of {node!r} gives the value {rows.value[bad].flatten()[0].item():g} a log-density of "
             f"{log_density[bad][0].item()}. Use a distribution that can give every value, or start its weights nearer."
         )
+
+
+def check_rowwise(node: str, mechanism: Mechanism, rows: Rows) -> None:
+    """Refuse a mechanism that gives a row another density among copies of itself than among other rows."""
+    columns = [column.reshape(len(rows), -1).sum(1) for column in (rows.value, *rows.parents.values())]
+    extremes = rows[torch.stack([at for column in columns for at in (column.argmin(), column.argmax())])]
+
+    def log_density(batch: Rows, at: int) -> Tensor:
+        return mechanism(batch.parents).log_prob(batch.value)[at]
+
+    def is_kept(at: int) -> bool:
+        # Batches of one size round alike.
+        copies = extremes[torch.full((len(extremes),), at, device=rows.value.device)]
+        return torch.allclose(log_density(extremes, at), log_density(copies, at), atol=_ROUNDING, rtol=_ROUNDING)
+
+    # Code that holds a column of its own fails on any other number of rows.
+    with pyro.settings.context(validate_distributions_torch=False), suppress(RuntimeError):
+        if all(map(is_kept, range(min(len(extremes), _PROBED_ROWS)))):
+            return
+    raise ValueError(
+        f"The mechanism of {node!r} does not depend on each row's parents alone, so it would change with the rows of "
+        "a query. The likely cause is a statistic of a parent, such as .mean() or .std(), a column from outside, or a "
+        "random draw. Compute statistics once, outside the mechanism, and make any other column a parent."
+    )
 
 
 def check_trend(node: str, mechanism: Mechanism, rows: Rows) -> None:

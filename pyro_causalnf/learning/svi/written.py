@@ -27,7 +27,7 @@ from pyro_causalnf.learning.svi.loop import (
 )
 from pyro_causalnf.learning.svi.quasi_newton import QuasiNewton
 from pyro_causalnf.learning.svi.restarts import best_of_starts
-from pyro_causalnf.learning.svi.screening import check_density, check_rows, check_trend
+from pyro_causalnf.learning.svi.screening import check_density, check_rows, check_rowwise, check_trend
 from pyro_causalnf.mechanisms import Equation, Mechanism
 from pyro_causalnf.observations import Batches, Rows
 from pyro_causalnf.seeding import seeded
@@ -105,6 +105,7 @@ class HandWritten(Learner):
             for node in nodes:
                 mechanism = mechanisms[node].requires_grad_(False)
                 check_density(node, mechanism, rows[node])
+                check_rowwise(node, mechanism, rows[node])
                 if has_weights and self.of(*nodes).optimizer is None and _lacks_hessian(_weights(likelihood)):
                     check_trend(node, mechanism, rows[node])
                 mechanism.learner = self if has_weights else None
