@@ -17,6 +17,7 @@ from pyro_causalnf.seeding import new_seed, seeded
 from pyro_causalnf.tables import Table, TableModel, queries
 from pyro_causalnf.tables.columns import Column
 from pyro_causalnf.tables.frames import to_pandas
+from pyro_causalnf.tables.study import Study
 
 __all__ = ["Unfairness", "exogenous_features", "unfairness"]
 
@@ -51,6 +52,7 @@ def unfairness(
     features: Iterable[Hashable] | None = None,
     values: Iterable[Any] | None = None,
     num_samples: int = 100,
+    counts: Any = None,
     seed: int | None = 0,
 ) -> Unfairness:
     """Measure a classifier's counterfactual unfairness (Kusner, Loftus, Russell and Silva, 2017).
@@ -65,6 +67,7 @@ def unfairness(
         features: The columns that the classifier takes. The default is its `feature_names_in_`, or else all.
         values: The values to set the node to. The default is its levels.
         num_samples: Counterfactual draws per row, where they are random.
+        counts: How many rows each row stands for. The default is the column that `fit` named, if the table has it.
         seed: Makes the draws repeatable.
 
     Returns:
@@ -82,6 +85,7 @@ def unfairness(
     frame, node = to_pandas(data), model.schema.node(sensitive)
     if not len(frame) or num_samples < 1:
         raise ValueError(f"The audit needs rows and draws, but has {len(frame)} rows and num_samples={num_samples}.")
+    copies = Study.read(frame, (), None, None, **model.setup.arguments(frame, counts=counts)).counts
     columns = list(getattr(classifier, "feature_names_in_", frame.columns) if features is None else features)
     cells = {name: pd.Series(column, dtype=column.dtype) for name, column in model.schema.find(frame).items()}
     if absent := [label for label in columns if label not in frame.columns] + [node] * (node not in cells):
@@ -111,7 +115,8 @@ def unfairness(
                 shift = shifts(frame.iloc[at], value)
                 per_row[at] = np.maximum(per_row[at], _total_variation(shift.mean(1)))
                 per_draw[at] = np.maximum(per_draw[at], _total_variation(shift).mean(1))
-    return Unfairness(float(per_row.mean()), float(per_draw.mean()), pd.Series(per_row, frame.index, name="unfairness"))
+    score, mean_draw = (float(np.average(distance, weights=copies)) for distance in (per_row, per_draw))
+    return Unfairness(score, mean_draw, pd.Series(per_row, frame.index, name="unfairness"))
 
 
 @torch.no_grad()

@@ -38,6 +38,11 @@ class Study:
         weight, count = (_sizes(frame, given, what) for given, what in ((weights, "weights"), (counts, "counts")))
         if count is not None and not is_whole(count):
             raise ValueError("The counts must be whole numbers of rows. Pass sampling weights as weights= instead.")
+        if weight is not None and count is not None and np.array_equal(weight, count) and len(np.unique(count)) > 1:
+            raise ValueError(
+                "The weights are the counts, so each row would count by their square. Leave out weights=. A model "
+                "that was fitted with counts= finds that column by itself."
+            )
         return cls(weight, {} if intervened is None else _experiments(frame, nodes, intervened), count)
 
     def __getitem__(self, rows: np.ndarray) -> "Study":

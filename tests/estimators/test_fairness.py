@@ -118,3 +118,11 @@ def test_mistakes_and_unidentified_audits_are_refused(people, model):
         confounded.fit(table[:200])
     with pytest.raises(cnf.UnidentifiedError):
         confounded.scm_.unfairness(classifier, table, "sex")
+
+
+def test_a_frequency_table_is_audited_as_its_repeated_rows():
+    tally = pd.DataFrame({"sex": list("ffmm"), "job": [0, 1, 0, 1], "n": [900, 100, 100, 400]})
+    scm = cnf.fit(tally, [("sex", "job")], counts="n", progress=False)
+    hires = DecisionTreeClassifier().fit(tally[["job"]], tally.job)
+    # The chance of the job is 0.1 or 0.8, so 70% of either sex would cross over.
+    assert scm.unfairness(hires, tally, "sex", num_samples=5000).score == pytest.approx(0.7, abs=0.02)

@@ -152,6 +152,8 @@ def test_weights_undo_a_biased_selection(rng):
 def test_a_frequency_table_counts_its_rows():
     table = {"x": [0, 0, 1, 1], "y": [0, 1, 0, 1], "n": [900, 100, 700, 300]}
     np.testing.assert_allclose(np.exp(fit(table, counts="n").log_prob(table)), np.divide(table["n"], 2000), atol=0.002)
+    with pytest.raises(ValueError, match="weights are the counts"):
+        fit(table, counts="n").dataset(table, weights="n")
 
 
 def test_rows_of_weight_zero_have_no_say(chain):
