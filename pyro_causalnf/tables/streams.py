@@ -15,7 +15,7 @@ from pandas.api.types import infer_dtype
 
 from pyro_causalnf.learning.cluster import Cluster
 from pyro_causalnf.observations import chunks
-from pyro_causalnf.tables.columns import MAX_LEVELS, NUMBERS
+from pyro_causalnf.tables.columns import MAX_LEVELS, MAX_ORDERED_LEVELS, NUMBERS
 from pyro_causalnf.tables.columns.categories import common_dtype, has_own_order, sorted_dtype
 from pyro_causalnf.tables.frames import Table, backend_of, named_columns, to_pandas
 from pyro_causalnf.tables.study import Study
@@ -176,7 +176,7 @@ def _thinned(frame: pd.DataFrame, cutoff: float) -> pd.DataFrame:
         present = cells.dropna()
         if infer_dtype(present) in NUMBERS and len(present := present.astype(float).dropna()):
             keep[[present.idxmin(), present.idxmax(), *present.index[present != present.round()][:1]]] = True
-            if present.iloc[: 10 * MAX_LEVELS].nunique() > MAX_LEVELS:
+            if present.iloc[: 10 * MAX_ORDERED_LEVELS].nunique() > MAX_ORDERED_LEVELS:
                 continue
         keep[present.drop_duplicates().index[: MAX_LEVELS + 1]] = True
     return frame[keep]

@@ -90,6 +90,8 @@ def test_kinds_override_inference():
         ([[1], [2]], None, "nested"),
         ([1j, 2j], None, "complex"),
         ([f"c{i}" for i in range(MAX_LEVELS + 1)] * 3, None, f"limit is {MAX_LEVELS}"),
+        (range(201), "ordinal", "limit is 200"),
+        ([f"c{i}" for i in range(201)], [f"c{i}" for i in range(201)], "limit is 200"),
         ([1, 2], "continous", "Did you mean 'continuous'"),
         ([1, 2, 3], "binary", "cannot be binary"),
         ([1.5, 2, 3], "integer", "cannot be integer"),

@@ -18,12 +18,13 @@ from pyro_causalnf.tables.columns.labelled import LabelledColumn
 from pyro_causalnf.tables.columns.numeric import NumericColumn, is_whole, number_dtype, to_numbers
 from pyro_causalnf.tables.columns.screening import screen_identifier, screen_text, screen_total
 
-__all__ = ["MAX_LEVELS", "NUMBERS", "Kind", "impossible", "infer_column"]
+__all__ = ["MAX_LEVELS", "MAX_ORDERED_LEVELS", "NUMBERS", "Kind", "impossible", "infer_column"]
 
 Kind = str | Sequence[Hashable] | Domain
 """A kind's name, the levels of an ordinal column in their order, or a numeric column's whole `Domain`."""
 
-MAX_LEVELS = 200
+MAX_LEVELS = 10_000
+MAX_ORDERED_LEVELS = 200  # each has a threshold of its own, which no other level informs
 _KINDS = ("continuous", "integer", "binary", "ordinal", "categorical")
 NUMBERS = ("integer", "floating", "mixed-integer-float", "decimal")
 _TIMES = ("datetime64", "datetime", "date", "timedelta64", "timedelta", "time", "period")
@@ -95,7 +96,7 @@ def _numeric(cells: pd.Series, kind: Kind | None, repeats: np.ndarray) -> Column
     if isinstance(kind, Domain):
         return NumericColumn(label, dtype, _checked(label, kind, distinct), span)
     if kind in ("binary", "ordinal") or len(distinct) == 1:
-        _check_level_count(label, len(distinct))
+        _check_level_count(label, len(distinct), MAX_ORDERED_LEVELS)
         domain = Domain("ordinal", levels=tuple(distinct.tolist()))
         return NumericColumn(label, dtype, domain, span, tuple((counts / counts.sum()).tolist()))
     if kind == "integer" and not is_whole(distinct):
@@ -128,9 +129,10 @@ def _labelled(cells: pd.Series, kind: Kind | None, repeats: np.ndarray) -> Colum
     seen = sorted_labels(tally)
     if kind is None and not isinstance(dtype, pd.CategoricalDtype):
         screen_text(label, seen, np.array([tally[level] for level in seen]))
-    _check_level_count(label, len(seen))
     order = _order(label, seen, dtype, kind)
-    labels = tuple(seen if order is None else [seen[seen.index(level)] for level in order if level in tally])
+    _check_level_count(label, len(seen), MAX_LEVELS if order is None else MAX_ORDERED_LEVELS)
+    as_held = {level: level for level in seen}  # the order may say 1 where the cells hold 1.0
+    labels = tuple(seen if order is None else [as_held[level] for level in order if level in as_held])
     shares = np.array([tally[level] for level in labels]) / sum(tally.values())
     if isinstance(dtype, pd.CategoricalDtype) and not has_own_order(dtype):
         dtype = pd.CategoricalDtype(list(labels), dtype.ordered and order is not None)
@@ -141,9 +143,10 @@ def _labelled(cells: pd.Series, kind: Kind | None, repeats: np.ndarray) -> Colum
 def _order(label: Hashable, seen: list, dtype: Any, kind: Kind | None) -> list | None:
     """The levels from lowest to highest, or None if they have no order."""
     if isinstance(kind, list | tuple):
-        if absent := [level for level in seen if level not in kind]:
+        listed = dict.fromkeys(kind)
+        if absent := [level for level in seen if level not in listed]:
             raise ValueError(f"Column {label!r} holds {listing(absent)}, which its list of levels lacks.")
-        return list(dict.fromkeys(kind))
+        return list(listed)
     is_ordered = getattr(dtype, "ordered", False) and kind != "categorical"
     remedy = f"List the levels, lowest first: kinds={{{label!r}: {seen}}}."
     if has_own_order(dtype):
@@ -157,9 +160,9 @@ def _order(label: Hashable, seen: list, dtype: Any, kind: Kind | None) -> list |
     return None
 
 
-def _check_level_count(label: Hashable, count: int) -> None:
-    if count > MAX_LEVELS:
+def _check_level_count(label: Hashable, count: int, limit: int) -> None:
+    if count > limit:
         raise ValueError(
-            f"Column {label!r} has {count} levels, and the limit is {MAX_LEVELS}. "
+            f"Column {label!r} has {count} levels, and the limit is {limit}. "
             "Group the rare ones, or leave the column out of the graph if it is an identifier."
         )
