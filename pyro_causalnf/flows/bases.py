@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from pyro_causalnf.errors import unknown
 from pyro_causalnf.flows.pickling import PicklableModule
+from pyro_causalnf.flows.priors import require_fixed
 from pyro_causalnf.mechanisms.scalar.distribution import normal_log_density
 
 __all__ = ["Base"]
@@ -37,7 +38,9 @@ class Base(PicklableModule):
 
     def forward(self, column: int | slice = slice(None)) -> TorchDistribution:
         """Return the distribution of one column, or of several as a batch."""
-        location, log_scale, *log_df = self.settings[:, column].unbind()
+        if "settings" not in self._buffers:
+            require_fixed(self, self.settings)
+        location, log_scale, *log_df = self.settings[..., column].unbind(-2 if isinstance(column, slice) else -1)
         if self.family == "student":
             return StudentT(log_df[0].exp(), location, log_scale.exp(), validate_args=False)
         return (Normal if self.family == "normal" else Laplace)(location, log_scale.exp(), validate_args=False)
@@ -47,5 +50,5 @@ class Base(PicklableModule):
         if self.family != "normal":
             return self().log_prob(noise)
         # Half as many passes over the rows as `Normal.log_prob` makes.
-        location, log_scale = self.settings.unbind()
+        location, log_scale = self.settings.unbind(-2)
         return normal_log_density((noise - location) / log_scale.exp(), -log_scale)

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import torch
 from pyro.distributions import ConditionalTransformModule, TransformedDistribution
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import leaky_relu
 
 from pyro_causalnf.errors import listing
@@ -13,8 +13,9 @@ from pyro_causalnf.flows.bases import Base
 from pyro_causalnf.flows.distribution import FlowDistribution
 from pyro_causalnf.flows.network import FlowNetwork
 from pyro_causalnf.flows.param_store import require_trainable
+from pyro_causalnf.flows.priors import with_weights_read
 from pyro_causalnf.flows.transformers import named_transformer
-from pyro_causalnf.flows.triangular import Edits, TriangularModule, TriangularTransform
+from pyro_causalnf.flows.triangular import Edits, TriangularModule, TriangularTransform, column_order
 from pyro_causalnf.graph import CausalGraph, GraphLike, as_graph
 from pyro_causalnf.noise.protocol import share_rule
 
@@ -28,7 +29,8 @@ class CausalFlow(TriangularModule):
 
     Its inverse is u_i = tau(x_i; c_i(parents of x_i)), with a network c_i for each node. So the Jacobian of u in x is
     nonzero exactly on I + G, and that of x in u on I plus G's transitive closure. Columns are in the order of
-    `flow.nodes`. Like any neural flow it trains best on standardised columns.
+    `flow.nodes`: causes first, or by number if the nodes are integers. Like any neural flow it trains best on
+    standardised columns.
 
     Args:
         graph: The causal graph.
@@ -70,14 +72,15 @@ class CausalFlow(TriangularModule):
             self.graph = CausalGraph.from_ordering(ordering)
         else:
             raise ValueError("Give either a graph or ordering=[...], the nodes with causes before effects.")
-        self.nodes = self.graph.nodes
+        self.nodes = column_order(self.graph)
         self.network = FlowNetwork(
             self.graph, named_transformer(transformer, bins), hidden, activation, self._context_dim, self._depth
         )
         self.base = Base(base, len(self.nodes), learn_base)
+        self.weight_shapes = {name: weight.shape for name, weight in self.named_parameters()}
 
     def distribution(self) -> TransformedDistribution:
-        """Put the flow on its base distribution.
+        """Put the flow on its base distribution. Weights that are `PyroSample`s are sampled here, once for all rows.
 
         Returns:
             The distribution of the values, for one vector site.
@@ -85,7 +88,8 @@ class CausalFlow(TriangularModule):
         >>> CausalFlow([("t", "y")]).distribution().log_prob(torch.zeros(5, 2)).shape
         torch.Size([5])
         """
-        return FlowDistribution(self.base, self)
+        flow = with_weights_read(self)
+        return FlowDistribution(flow.base, flow, flow.network.batch_shape)
 
     def normalize(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Map values to noise.
@@ -111,6 +115,12 @@ class CausalFlow(TriangularModule):
         """
         require_trainable(self)
         return self.network.generate(u.to(self.base.settings.dtype), edits)
+
+    def forward_shape(self, shape: Sequence[int]) -> Any:
+        draws = self.network.batch_shape
+        return torch.broadcast_shapes(shape, (*draws, 1)) if draws else shape
+
+    inverse_shape = forward_shape
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(nodes=[{listing(self.nodes)}], edges={len(self.graph.edges)})"
@@ -143,7 +153,9 @@ class _ContextFlow(CausalFlow):
         super().__init__(graph, **options)
 
 
-class ConditionalCausalFlow(ConditionalTransformModule):
+# Only a virtual subclass, because `to_pyro_module_` cannot convert an ABC.
+@ConditionalTransformModule.register
+class ConditionalCausalFlow(nn.Module):
     """A `CausalFlow` in which every node also reads a vector of context, such as covariates that need no model.
 
     Args:
@@ -156,13 +168,15 @@ class ConditionalCausalFlow(ConditionalTransformModule):
     torch.Size([5, 2])
     """
 
+    inv = ConditionalTransformModule.inv
+
     def __init__(self, graph: GraphLike | None = None, context_dim: int = 0, **options: Any) -> None:
         super().__init__()
         if context_dim < 1:
             raise ValueError("Give context_dim, the number of context features. Without context, use CausalFlow.")
         flow = _ContextFlow(graph, context_dim, **options)
         self.graph, self.nodes, self.network, self.base = flow.graph, flow.nodes, flow.network, flow.base
-        self.context_dim = context_dim
+        self.context_dim, self.weight_shapes = context_dim, flow.weight_shapes
 
     def condition(self, context: Tensor) -> TriangularTransform:
         """Fix a context of shape `(..., context_dim)`.
@@ -178,7 +192,8 @@ class ConditionalCausalFlow(ConditionalTransformModule):
             raise ValueError(
                 f"The context needs a last axis of {self.context_dim} features, not the shape {tuple(context.shape)}."
             )
-        return _Conditioned(self, context.to(self.base.settings.dtype))
+        flow = with_weights_read(self)
+        return _Conditioned(flow, context.to(flow.base.settings.dtype))
 
     def distribution(self, context: Tensor) -> TransformedDistribution:
         """Put the flow on its base distribution, given a context.
@@ -189,7 +204,10 @@ class ConditionalCausalFlow(ConditionalTransformModule):
         >>> ConditionalCausalFlow([("t", "y")], context_dim=4).distribution(torch.zeros(5, 4)).batch_shape
         torch.Size([5])
         """
-        return FlowDistribution(self.base, self.condition(context), context.shape[:-1])
+        require_trainable(self)
+        flow = with_weights_read(self)
+        transform = flow.condition(context)
+        return FlowDistribution(flow.base, transform, transform.forward_shape((1,))[:-1])
 
 
 class _Conditioned(TriangularTransform):
@@ -204,6 +222,6 @@ class _Conditioned(TriangularTransform):
         return self.network.generate(u.to(self.context.dtype), edits, self.context)
 
     def forward_shape(self, shape: Sequence[int]) -> torch.Size:
-        return torch.broadcast_shapes(shape, (*self.context.shape[:-1], 1))
+        return torch.broadcast_shapes(shape, (*self.context.shape[:-1], 1), (*self.network.batch_shape, 1))
 
     inverse_shape = forward_shape

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import elu, elu_, leaky_relu, leaky_relu_
 
+from pyro_causalnf.flows.priors import require_fixed
+
 __all__ = ["Conditioner", "check_hidden"]
 
 # Hidden values computed at a time: few enough to stay in the processor's cache. More cause page faults.
@@ -75,14 +77,21 @@ class Conditioner(nn.Module):
     def forward(self, parents: Tensor, context: Tensor | None, members: slice | None = None) -> Tensor:
         """Map parents `(nodes * parents, *batch)` and context `(*batch, features)` to `(outputs, nodes, *batch)`.
 
-        `members` picks a range of the nodes.
+        `members` picks a range of the nodes. Weights may have leading axes that broadcast to the batch.
         """
         batch = parents.shape[1:]
-        if (constants := self.constants) is not None:
-            return (constants if members is None else constants[:, members])[(..., *[None] * len(batch))]
+        constants: Tensor | None = self.constants
+        if constants is not None:
+            require_fixed(self, constants)
+            constants = constants if members is None else constants[..., members]
+            if constants.dim() == 2:
+                return constants[(..., *[None] * len(batch))]
+            return constants.expand(*batch, -1, -1).movedim((-2, -1), (0, 1))
         layers = self.layers()
         if members is not None:
-            layers = [(weight[members], bias[members]) for weight, bias in layers]
+            layers = [(weight[..., members, :, :], bias[..., members, :, :]) for weight, bias in layers]
+        if any(weight.dim() + bias.dim() > 6 for weight, bias in layers):
+            return self._run_draws(layers, parents, context)
         count, rows = layers[0][0].shape[0], batch.numel()
         step = max(256, _CHUNK // (count * max(self.widths))) if parents.is_cpu else max(rows, 1)
         parts = [parents.reshape(count, parents.shape[0] // count, rows)]
@@ -100,7 +109,22 @@ class Conditioner(nn.Module):
         """Return each layer's weights and biases."""
         # Iterating over a `ParameterList` takes longer than a small layer does.
         weights, biases = self.weights, self.biases
-        return [(getattr(weights, name), getattr(biases, name)) for name in map(str, range(len(weights)))]
+        layers = [(getattr(weights, name), getattr(biases, name)) for name in map(str, range(len(weights)))]
+        for weight, bias in layers:
+            require_fixed(weights, weight)
+            require_fixed(biases, bias)
+        return layers
+
+    def _run_draws(self, layers: list[tuple[Tensor, Tensor]], parents: Tensor, context: Tensor | None) -> Tensor:
+        """Run a batch of weights. `einsum` does not copy them for each row, as a broadcast product would."""
+        units = parents.movedim(0, -1).unflatten(-1, (layers[0][0].shape[-3], -1 if len(parents) else 0))
+        if context is not None:
+            units = torch.cat([units, context[..., None, :].expand(*units.shape[:-1], -1)], -1)
+        for layer, (weight, bias) in enumerate(layers):
+            units = (
+                torch.einsum("...noi,...ni->...no", weight, self.activation(units) if layer else units) + bias[..., 0]
+            )
+        return units.movedim((-1, -2), (0, 1))
 
     def _run(self, layers: list[tuple[Tensor, Tensor]], parents: Tensor, context: Tensor | None = None) -> Tensor:
         (weight, bias), *rest = layers

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from pyro_causalnf.flows.conditioner import Conditioner, check_hidden
 from pyro_causalnf.flows.pickling import PicklableModule
 from pyro_causalnf.flows.transformers import AffineTransformer
-from pyro_causalnf.flows.triangular import Edits
+from pyro_causalnf.flows.triangular import Edits, column_order
 from pyro_causalnf.graph import CausalGraph
 
 __all__ = ["FlowNetwork"]
@@ -44,6 +44,8 @@ class FlowNetwork(PicklableModule):
     """
 
     restore: Tensor
+    batch_shape = torch.Size()
+    """That of the weights, if they are several draws from a prior or a posterior."""
 
     def __init__(
         self,
@@ -57,8 +59,8 @@ class FlowNetwork(PicklableModule):
         super().__init__()
         check_hidden(hidden)
         self.transformer, self.depth = transformer, depth
-        position = {node: column for column, node in enumerate(graph.nodes)}
-        parents = [[position[parent] for parent in graph.parents(node)] for node in graph.nodes]
+        position = {node: column for column, node in enumerate(column_order(graph))}
+        parents = [[position[parent] for parent in graph.parents(node)] for node in position]
         generation = {position[node]: age for age, nodes in enumerate(graph.generations) for node in nodes}
         by_size = defaultdict(list)
         for column in generation:
@@ -84,7 +86,7 @@ class FlowNetwork(PicklableModule):
 
     def normalize(self, x: Tensor, context: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Return the noise and each column's log-slope. All nodes of a group run at once."""
-        values, total = self._normalize_layer(0, _by_column(x, context), context)
+        values, total = self._normalize_layer(0, self._by_column(x, context), context)
         for layer in range(1, self.depth):
             values, log_slopes = self._normalize_layer(layer, values, context)
             total = total + log_slopes
@@ -92,7 +94,7 @@ class FlowNetwork(PicklableModule):
 
     def generate(self, u: Tensor, edits: Edits, context: Tensor | None = None) -> Tensor:
         """Return the values, a generation at a time, running each node's conditioners once."""
-        noise = _by_column(u, context).contiguous().unbind()
+        noise = self._by_column(u, context).contiguous().unbind()
         # What each layer's conditioners read, by column. Layer 0 reads the values themselves.
         known = [{len(noise): u.new_zeros(())} for _ in range(self.depth)]
         groups = self._groups()
@@ -124,7 +126,9 @@ class FlowNetwork(PicklableModule):
         zero = next(group.parameters()).new_zeros(())
         padding = [zero] * (1 + len(group.parents[member]) - len(parents))
         stacked = torch.stack(torch.broadcast_tensors(*(parent.to(zero.dtype) for parent in parents), *padding))
-        return group.layers[0](stacked[:-1], None, slice(member, member + 1))[:, 0]
+        return group.layers[0](self._by_column(stacked[:-1].movedim(0, -1), None), None, slice(member, member + 1))[
+            :, 0
+        ]
 
     def _normalize_layer(self, layer: int, values: Tensor, context: Tensor | None) -> tuple[Tensor, Tensor]:
         groups, batch = self._groups(), values.shape[1:]
@@ -144,6 +148,12 @@ class FlowNetwork(PicklableModule):
         noises, log_slopes = zip(*map(self.transformer.normalize, parameters, own), strict=True)
         return joined(noises, 0), joined(log_slopes, 0)
 
+    def _by_column(self, tensor: Tensor, context: Tensor | None) -> Tensor:
+        if context is not None or self.batch_shape:
+            rows = () if context is None else context.shape[:-1]
+            tensor = tensor.expand(*torch.broadcast_shapes(tensor.shape[:-1], rows, self.batch_shape), -1)
+        return tensor.movedim(-1, 0)
+
     def _groups(self) -> list[_Group]:
         return cast(list[_Group], list(self.groups))
 
@@ -151,9 +161,3 @@ class FlowNetwork(PicklableModule):
 def _size_class(parents: int) -> int:
     """Class nodes by 0, up to 8, up to 32, ... parents, which bounds the padding by a multiple of the edges."""
     return parents and max(1, (parents - 1).bit_length() // 2)
-
-
-def _by_column(tensor: Tensor, context: Tensor | None) -> Tensor:
-    if context is not None:
-        tensor = tensor.expand(*torch.broadcast_shapes(tensor.shape[:-1], context.shape[:-1]), -1)
-    return tensor.movedim(-1, 0)

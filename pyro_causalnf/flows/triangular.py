@@ -1,7 +1,7 @@
 """The interface of a transform that can be intervened on in one sweep."""
 
 import weakref
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Hashable, Mapping
 
 from pyro.distributions import TransformModule
@@ -12,7 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from pyro_causalnf.errors import listing
 from pyro_causalnf.graph import CausalGraph
 
-__all__ = ["Edits", "TriangularModule", "TriangularTransform"]
+__all__ = ["Edits", "TriangularModule", "TriangularTransform", "column_order"]
 
 Edits = Mapping[int, Callable[[Tensor], Tensor]]
 """By column, a function from the value the column would have had to the value it gets."""
@@ -22,12 +22,20 @@ Edits = Mapping[int, Callable[[Tensor], Tensor]]
 _JACOBIANS = WeakIdKeyDictionary()
 
 
-class TriangularTransform(Transform, ABC):
-    """A bijection from noise u to values x, in which each column depends only on earlier ones.
+def column_order(graph: CausalGraph) -> tuple[Hashable, ...]:
+    """Return the nodes as they lie in an array: by number if all are named by one, and otherwise causes first."""
+    if all(str(node).isdecimal() for node in graph.nodes):
+        return tuple(sorted(graph.nodes, key=lambda node: int(str(node))))
+    return graph.nodes
+
+
+# Not an ABC, whose metaclass conflicts with `PyroModule`'s.
+class TriangularTransform(Transform):
+    """A bijection from noise u to values x, in which each column depends only on its ancestors.
 
     Attributes:
         graph: The causal graph.
-        nodes: The names of the columns, in causal order.
+        nodes: The names of the columns, in their `column_order`.
     """
 
     domain = constraints.real_vector

@@ -2,16 +2,20 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from torch.distributions import (
     AffineTransform,
+    CatTransform,
+    ComposeTransform,
     Distribution,
     Independent,
+    IndependentTransform,
     MultivariateNormal,
     Normal,
+    StackTransform,
     TransformedDistribution,
     constraints,
 )
@@ -55,14 +59,30 @@ def graph_of(distribution: Distribution) -> CausalGraph | None:
     distribution = unwrapped(distribution)
     if isinstance(distribution, ColumnDistribution):
         return distribution.graph
-    transforms = distribution.transforms if isinstance(distribution, TransformedDistribution) else []
-    # A later transform that mixes columns would make the names wrong. One that rescales each is harmless.
-    mixing = [
-        transform
-        for transform in transforms
-        if transform.domain.event_dim and not isinstance(transform, AffineTransform)
-    ]
-    return mixing[-1].graph if mixing and isinstance(mixing[-1], TriangularTransform) else None
+    if not isinstance(distribution, TransformedDistribution):
+        return None
+    # A later transform that mixes columns would make the names wrong. One that acts on each alone is harmless.
+    mixing = _mixing(distribution.transforms)
+    if not mixing:
+        return graph_of(distribution.base_dist)
+    return mixing[-1].graph if isinstance(mixing[-1], TriangularTransform) else None
+
+
+def _mixing(transforms: Sequence[Any]) -> list[Any]:
+    """List the transforms in which a column reads other columns, looking inside those that only hold others."""
+    found = []
+    for transform in transforms:
+        if not transform.domain.event_dim or isinstance(transform, AffineTransform):
+            continue
+        if isinstance(transform, ComposeTransform):
+            found += _mixing(transform.parts)
+        elif isinstance(transform, IndependentTransform):
+            found += _mixing([transform.base_transform])
+        elif isinstance(transform, CatTransform | StackTransform):
+            found += [transform] * bool(_mixing(transform.transforms))
+        elif not isinstance(transform.inv, AffineTransform):
+            found.append(transform)
+    return found
 
 
 def generate(distribution: Distribution, noise: Tensor, edits: Edits) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.distributions import Distribution, biject_to, constraints, transform_to
 
 from pyro_causalnf.errors import unknown
-from pyro_causalnf.flows.triangular import Edits
+from pyro_causalnf.flows.triangular import Edits, column_order
 from pyro_causalnf.handlers.columns import ColumnDistribution, column_log_probs, generate, graph_of, with_column
 from pyro_causalnf.interventions import Intervention, intervened_value, is_function
 from pyro_causalnf.noise import sample_noise, to_noise
@@ -51,7 +51,7 @@ class IntervenedVector(ColumnDistribution):
         super().__init__(graph_of(natural), natural.batch_shape, natural.event_shape[0])
         self.natural, self.interventions, self.has_rsample = natural, interventions, natural.has_rsample
         self.original: Distribution = getattr(natural, "original", natural)
-        names = range(self.event_shape[0]) if self.graph is None else self.graph.nodes
+        names = range(self.event_shape[0]) if self.graph is None else column_order(self.graph)
         for name in interventions:
             if name not in names:
                 raise KeyError(unknown("column", name, names))

@@ -7,6 +7,7 @@ from pyro.distributions.transforms import AffineAutoregressive, Permute
 from pyro.infer import Predictive
 from pyro.infer.autoguide import AutoNormal
 from pyro.nn import AutoRegressiveNN
+from torch.distributions import transforms
 
 import pyro_causalnf as cnf
 
@@ -117,3 +118,40 @@ def test_mistakes():
     layers = [autoregressive([0, 1, 2, 3]), Permute(torch.tensor([3, 2, 1, 0])), autoregressive([0, 1, 2, 3])]
     with pytest.raises(ValueError, match="triangular"):
         cnf.do(site(dist.TransformedDistribution(STANDARD, layers)), {"x": {1: 3.0}})()
+
+
+ELEMENTWISE = {
+    "exp": transforms.ExpTransform(),
+    "inverse": transforms.AffineTransform(1.0, 2.0, event_dim=1).inv,
+    "composed": transforms.ComposeTransform([transforms.AffineTransform(1.0, 2.0, 1), transforms.SoftplusTransform()]),
+    "independent": transforms.IndependentTransform(transforms.SigmoidTransform(), 1),
+    "by column": transforms.CatTransform([transforms.ExpTransform(), transforms.identity_transform], -1, [2, 1]),
+}
+
+
+@pytest.mark.parametrize("name", ELEMENTWISE)
+def test_names_survive_elementwise_transforms(name):
+    flow, outer = cnf.CausalFlow([("z", "t"), ("t", "y")]), ELEMENTWISE[name]
+    rows, base = torch.randn(6, 3), flow.base().to_event(1)
+    dose = outer(torch.full((3,), 0.5))[1]
+    expected = outer(cnf.counterfactual(site(flow.distribution()), {"x": rows}, {"t": 0.5})())
+    for inner, steps in (
+        (flow.distribution(), [outer]),
+        (base, [flow, outer]),
+        (base, [transforms.ComposeTransform([flow, outer])]),
+    ):
+        model = site(dist.TransformedDistribution(inner, steps))
+        torch.testing.assert_close(cnf.counterfactual(model, {"x": outer(rows)}, {"t": dose})(), expected)
+    with pytest.raises(KeyError, match="'t'"):
+        cnf.do(site(dist.TransformedDistribution(flow.distribution(), Permute(torch.arange(3).flip(0)))), {"t": 1})()
+
+
+def test_a_numbered_node_is_the_column_of_that_number():
+    flow = cnf.CausalFlow([(2, 0), (0, 1)])
+    scm, rows = cnf.StructuralModel.from_flow(flow), torch.randn(6, 3)
+    expected = cnf.counterfactual(site(flow.distribution()), {"x": rows}, {0: 5.0})()
+    assert flow.nodes == (0, 1, 2) and (expected[:, 0] == 5).all()
+    assert torch.equal(expected[:, 2], rows[:, 2]) and (expected[:, 1] != rows[:, 1]).all()
+    for view in (scm.joint(), dist.TransformedDistribution(flow.base().to_event(1), scm.as_transform())):
+        torch.testing.assert_close(view.log_prob(rows), flow.distribution().log_prob(rows))
+        torch.testing.assert_close(cnf.counterfactual(site(view), {"x": rows}, {"0": 5.0})(), expected)
