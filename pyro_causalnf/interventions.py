@@ -98,7 +98,7 @@ def intervened_value(
     distribution = representative(allowed) if isinstance(allowed, Distribution) else None
     support = _lasting_support(distribution)
     require_possible(f"Cannot set {name!r} to", value.expand(shape) if support.event_dim else value, support)
-    if _is_learnt(distribution) and not (inferred := support_of(distribution)).check(value).all():
+    if _is_learnt(distribution) and not (inferred := _inferred_range(distribution)).check(value).all():
         warn(f"{name!r} is set outside the values of its data, {inferred}. The answer is an extrapolation.")
     return value.to(natural.dtype)
 
@@ -126,6 +126,7 @@ def _levels(allowed: Distribution | Sequence[float], device: torch.device) -> Te
         listed = isinstance(distribution, Bernoulli | Categorical) or (
             distribution.has_enumerate_support and hasattr(distribution, "levels")
         )
+        listed = listed and not (_is_learnt(distribution) and distribution.domain.is_open)  # type: ignore[attr-defined]
         allowed = distribution.enumerate_support(expand=False).flatten().tolist() if listed else ()
     return torch.tensor(allowed, dtype=torch.float64, device=device) if len(allowed) > 1 else None
 
@@ -138,6 +139,11 @@ def moves_with_parents(support: constraints.Constraint) -> bool:
 def _is_learnt(distribution: object) -> TypeGuard[Distribution]:
     """A learnt distribution carries the `Domain` that was inferred from its column."""
     return hasattr(distribution, "domain")
+
+
+def _inferred_range(distribution: Any) -> constraints.Constraint:
+    levels = distribution.domain.levels
+    return constraints.interval(levels[0], levels[-1]) if distribution.domain.is_open else support_of(distribution)
 
 
 def _lasting_support(distribution: Distribution | None) -> constraints.Constraint:

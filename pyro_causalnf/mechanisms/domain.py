@@ -1,7 +1,7 @@
 """The values a node can take."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import torch
@@ -26,6 +26,8 @@ class Domain:
         atoms: Values of a continuous or integer node that hold a mass of their own, such as zero earnings.
             An atom may lie on a bound.
         shape: The shape of one row's value. A table's column has none.
+        is_open: Whether numbers other than `levels` may be observed or set, such as a count that the data never held.
+            Children read such a number as it is. Its own noise and probability are those of the nearest level.
 
     >>> Domain(lower=0, atoms=(0,)).discrete
     True
@@ -37,6 +39,7 @@ class Domain:
     levels: tuple[float, ...] = ()
     atoms: tuple[float, ...] = ()
     shape: tuple[int, ...] = ()
+    is_open: bool = field(default=False, compare=False, repr=False)
 
     @property
     def discrete(self) -> bool:
@@ -46,6 +49,14 @@ class Domain:
     def codes(self, value: Tensor) -> Tensor:
         """Return the position of the nearest of `levels`."""
         return nearest_codes(value, constant(self.levels, value.dtype, value.device))
+
+    def nearest(self, value: Tensor) -> Tensor:
+        """Return the nearest of `levels`."""
+        return constant(self.levels, value.dtype, value.device).take(self.codes(value))
+
+    def keeping(self, factual: Tensor, value: Tensor) -> Tensor:
+        """Give a counterfactual value that stays at its factual level the very number that was observed."""
+        return torch.where(value == self.nearest(factual.to(value.dtype)), factual, value) if self.is_open else value
 
 
 def nearest_codes(value: Tensor, levels: Tensor) -> Tensor:

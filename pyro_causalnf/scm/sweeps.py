@@ -162,7 +162,7 @@ class MechanismGraph(PicklableModule):
         """Return what limits an intervention on a node: its levels, or a distribution with the right support."""
         mechanism = self.mechanism(node)
         if mechanism.support_is_inferred or not all(parent in values for parent in mechanism.parents):
-            return mechanism.domain.levels
+            return () if mechanism.domain.is_open else mechanism.domain.levels
         return self.deferred(node, values).first_row
 
     def with_mechanisms(self, mechanisms: Mapping[str, Mechanism]) -> Self:

@@ -72,7 +72,7 @@ def _codes(column: Column, known: Column) -> Codes | None:
         if known.choices or known.is_coded != column.is_coded:
             raise ValueError(f"It is {column.kind} here, and was {known.kind}: {known.describe()}.")
         return None
-    cells = np.fromiter(column.choices, object)
+    cells, known = np.fromiter(column.choices, object), replace(known, domain=replace(known.domain, is_open=False))
     if known.kind == "constant":
         known.encode(cells)  # refuses the other values, which a setting may take
     here, there = (tuple(side.encode_setting(cells).tolist()) for side in (column, known))

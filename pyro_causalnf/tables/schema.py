@@ -65,7 +65,9 @@ class Schema:
                 natural = infer_column(own, named.get(node), repeats * ~intervened[node])
                 columns[node] = column if natural.choices else replace(natural, span=column.span)
         for node, column in columns.items():
-            if graph is not None and not column.choices and not isinstance(named.get(node), Domain):
+            if graph is not None and not dequantize and node not in named and _is_scale(column):
+                columns[node] = replace(column, domain=replace(column.domain, is_open=True))
+            elif graph is not None and not column.choices and not isinstance(named.get(node), Domain):
                 natural_rows = repeats * ~intervened.get(node, np.False_)
                 parents = (columns[parent].encode(cells[parent]) for parent in sorted(map(str, graph.parents(node))))
                 domain = with_edges(column.domain, column.encode(cells[node]), parents, natural_rows)
@@ -116,3 +118,8 @@ class Schema:
     def labels(self, nodes: Iterable[str]) -> pd.Index:
         """Return the labels of the nodes' columns."""
         return pd.Index([self.columns[node].label for node in nodes])
+
+
+def _is_scale(column: Column) -> bool:
+    """Whether a column's levels are numbers that others may lie between. Two numbers are codes."""
+    return column.kind == "ordinal" and not column.is_coded

@@ -127,7 +127,7 @@ def test_tables_and_the_pyro_model_agree(mixed_model, mixed):
         ({"color": "red"}, "'color'. Did you mean 'colour'.*'visits'"),
         ({"colour": "pink"}, "'colour'.*'pink'.*'green'"),
         ({"t": 7}, "'t'.*7.*False, True"),
-        ({"dose": 0.3}, "'dose'.*0.3.*0.1, 0.5, 2"),
+        ({"t": 0.5}, "'t'.*0.5.*False, True"),
         ({"z": "high"}, "'z' takes numbers"),
         ({"z": None}, "'z' to a missing value"),
         ({"z": np.inf}, "'z' holds inf"),

@@ -45,7 +45,9 @@ class Outcome:
         if event is not None:
             if not domain.discrete:
                 raise ValueError(f"{label!r} is continuous, so event={event!r} has no probability. Leave event out.")
-            return cls(f"P({label} = {event!r})", (0.0, 1.0), 1.0, float(column.encode(pd.Series([event]))[0]))
+            if (code := float(column.encode(pd.Series([event]))[0])) not in levels and levels:
+                raise ValueError(f"The data never held {label} = {event!r}. Valid choices: {column.describe()}.")
+            return cls(f"P({label} = {event!r})", (0.0, 1.0), 1.0, code)
         if isinstance(column, LabelledColumn) and len(levels) == 2:
             return cls.read(model, label, column.labels[1])
         if isinstance(column, LabelledColumn) or domain.kind == "categorical":

@@ -122,12 +122,12 @@ class NumericColumn(Column):
         return listing(self.choices if is_bool_dtype(self.dtype) else map(_plain, self.choices), limit)
 
     def _snapped(self, values: np.ndarray) -> np.ndarray:
-        nearest = np.take(self.domain.levels, self.domain.codes(torch.from_numpy(values)).numpy())
+        nearest = self.domain.nearest(torch.from_numpy(values)).numpy()
         tolerance = np.where(nearest == np.rint(nearest), 0, _LEVEL_TOLERANCE * np.abs(nearest))
-        if (unseen := np.abs(values - nearest) > tolerance).any():
+        if (unseen := np.abs(values - nearest) > tolerance).any() and not self.domain.is_open:
             raise ValueError(
                 f"Column {self.label!r} is {self.kind} and cannot be {_plain(values[unseen][0])}. Valid choices: "
                 f"{self._listed()}. If other values can occur, fit with kinds={{{self.label!r}: 'integer'}} "
                 "or 'continuous'."
             )
-        return np.where(np.isnan(values), np.nan, nearest)
+        return np.where(unseen | np.isnan(values), values, nearest)
