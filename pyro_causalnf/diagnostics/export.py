@@ -14,10 +14,11 @@ from pyro_causalnf.seeding import seeded
 from pyro_causalnf.tables import Do, Table, TableModel
 from pyro_causalnf.tables.columns import LabelledColumn
 from pyro_causalnf.tables.frames import to_pandas
-from pyro_causalnf.tables.interventions import keeping_noise
+from pyro_causalnf.tables.interventions import at_rows, keeping_noise
 from pyro_causalnf.tables.posteriors import private_copy, weight_steps
 from pyro_causalnf.tables.roots import tied_noise
 from pyro_causalnf.tables.rowwise import whole_number
+from pyro_causalnf.tables.study import expanded
 from pyro_causalnf.uncertainty import Laplace, flat_weights
 
 __all__ = ["to_arviz"]
@@ -32,6 +33,7 @@ def to_arviz(
     *,
     outcomes: Iterable[Hashable] | None = None,
     draws: int = 200,
+    counts: Any = None,
     seed: int | None = 0,
 ) -> Any:
     """Export draws for a table's rows to ArviZ. Each draw takes new weights from their Laplace posterior.
@@ -47,10 +49,11 @@ def to_arviz(
     | `counterfactual` | With `do`: what the table's rows would have been. |
 
     Args:
-        data: The rows, which label the dimension `row`.
+        data: The rows, which label the dimension `row`. A row of a frequency table is repeated by its count.
         do: An intervention, as for `sample`.
         outcomes: Export only these nodes.
         draws: How many. They are independent, and form a single chain.
+        counts: As for `fit`. The default is the column that `fit` used.
         seed: Makes the draws repeatable.
 
     Returns:
@@ -65,22 +68,21 @@ def to_arviz(
     (1, 10, 50)
     """
     frame, draws, nodes = to_pandas(data), whole_number(draws, "draws", least=1), model.schema.outcomes(outcomes)
-    if not 0 < (cells := draws * len(frame) * len(nodes)) <= MAX_CELLS:
-        raise ValueError(
-            f"Draws times rows times nodes is {cells:,}, and must be from 1 to {MAX_CELLS:,}. "
-            "Change the rows, draws= or outcomes=."
-        )
     with torch.no_grad(), seeded(seed, model.device):
-        settings = keeping_noise(model.schema, model.encode_do(do, frame))
+        table = model.dataset(frame, counts=counts)
+        count = len(table) if table.counts is None else int(table.counts.sum())
+        if not 0 < (cells := draws * count * len(nodes)) <= MAX_CELLS:
+            raise ValueError(
+                f"Draws times rows times nodes is {cells:,}, and must be from 1 to {MAX_CELLS:,}. "
+                "Change the rows, draws= or outcomes=."
+            )
+        rows, observed = expanded(table, count)
+        settings = keeping_noise(model.schema, at_rows(model.encode_do(do, frame), rows))
         model.graph.check_intervention(settings, nodes)
-        observed = Observations(model.encode(frame))
         filled = complete(model, observed).values
         model.warn_if_unsupported(model.propagate(filled, settings), settings, filled)
-        model, is_fitted, samples = (
-            private_copy(model, model.nodes),
-            model.setup.is_fitted_table(model.schema, observed),
-            [],
-        )
+        model, samples = private_copy(model, model.nodes), []
+        is_fitted = model.setup.is_fitted_table(model.schema, table)
         posteriors = [
             Laplace([block])
             for node in model.nodes
@@ -99,10 +101,11 @@ def to_arviz(
     # A node may be called `a_weights`, as the weights of `a` are.
     groups["posterior"] = {name + "_" * (name in nodes): weights for name, weights in groups["posterior"].items()}
     dims = {node: ["row"] for node in nodes} | {name: [f"{name}_index"] for name in groups["posterior"]}
-    is_plain = frame.index.nlevels == 1 and frame.index.is_unique
+    index = frame.index[rows.cpu().numpy()]
+    is_plain = index.nlevels == 1 and index.is_unique
     columns = model.schema.columns
     labels = {node: column.labels for node, column in columns.items() if isinstance(column, LabelledColumn)}
-    return inference_data(groups, dims, {"row": frame.index.to_numpy()} if is_plain else {}, labels)
+    return inference_data(groups, dims, {"row": index.to_numpy()} if is_plain else {}, labels)
 
 
 def _one_draw(

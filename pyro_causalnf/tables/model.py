@@ -1,17 +1,23 @@
 """A structural model that knows the table it was fitted to."""
 
 from collections.abc import Hashable, Iterable, Iterator, Mapping
+from contextlib import ExitStack
 from typing import Any, Self
 
 import pandas as pd
+import pyro
 import torch
+from pyro.distributions import Delta, Normal
+from pyro.poutine.runtime import am_i_wrapped
 from torch import Tensor
 
 from pyro_causalnf.graph import CausalGraph
 from pyro_causalnf.interventions import Intervention
-from pyro_causalnf.mechanisms import Domain, Equation, Mechanism
-from pyro_causalnf.observations import Observations, chunks
+from pyro_causalnf.learning.svi.screening import check_rowwise
+from pyro_causalnf.mechanisms import Domain, Equation, Mechanism, Values
+from pyro_causalnf.observations import Observations, Rows, chunks
 from pyro_causalnf.scm import StructuralModel
+from pyro_causalnf.seeding import seeded
 from pyro_causalnf.tables.frames import Table, to_pandas
 from pyro_causalnf.tables.interventions import Do, read_do
 from pyro_causalnf.tables.recoding import column_for, recoded, remember_columns
@@ -26,6 +32,7 @@ _CHUNK_CELLS = 2**24  # 128 MB of float64
 _CHUNK_ROWS = 2**17
 # A GPU needs long chunks to hide the time it takes to launch each step.
 _GPU_FACTOR = 8
+_PROBED_ROWS = 200
 _SUMMARY = ["kind", "values", "parents", "mechanism"]
 _PRINTED_NODES = 60
 _PRINTED_WIDTH = 48
@@ -70,7 +77,8 @@ class TableModel(StructuralModel):
             domain: The values that the function's distribution can take. The default is the old mechanism's.
 
         Raises:
-            ValueError: A mechanism would meet a level of a parent that it was not fitted on.
+            ValueError: A mechanism would meet a level of a parent that it was not fitted on, or mixes rows, as
+                one that centres a parent by its mean does.
 
         >>> import numpy as np, pyro_causalnf as cnf
         >>> x, noise = np.random.default_rng(0).normal(size=(2, 200))
@@ -83,6 +91,9 @@ class TableModel(StructuralModel):
         column = column_for(model.mechanism(name), name, self.schema.columns)
         model.schema = Schema({**self.schema.columns, name: column}, self.schema.backend)
         model._hold({node: recoded(model.mechanism(node), node, model.schema.columns) for node in self.nodes})
+        # Inside a Pyro model this runs at every step, on that step's latent variables.
+        if not model.mechanism(name).is_pure and not am_i_wrapped():
+            _check_rowwise(model, name)
         return model
 
     def encode(self, data: Table) -> dict[str, Tensor]:
@@ -192,3 +203,32 @@ class TableModel(StructuralModel):
     def _describe(self, node: str) -> tuple[str, ...]:
         column, mechanism = self.schema.columns[node], self.mechanism(node)
         return column.kind, column.describe(), ", ".join(mechanism.parents), mechanism.describe()
+
+
+@torch.no_grad()
+def _check_rowwise(model: TableModel, node: str) -> None:
+    """Screen a stated mechanism on simulated rows, leaving no trace in Pyro's parameter store."""
+    mechanism, store = model.mechanism(node), pyro.get_param_store()
+
+    def forget_params(known: set[str]) -> None:
+        for name in set(store) - known:
+            del store[name]
+
+    def probe(parents: Values) -> Any:
+        # A stated mechanism may draw a latent variable. A point mass has no density to compare.
+        with seeded(0, model.device):
+            found = mechanism(parents)
+        return Normal(found.v.double(), 1.0).to_event(found.event_dim) if isinstance(found, Delta) else found
+
+    with seeded(0, model.device), ExitStack() as stack:
+        stack.callback(forget_params, set(store))
+        try:
+            parents = model.simulate(_PROBED_ROWS, outputs=mechanism.parents)
+            distribution = probe(parents).expand((_PROBED_ROWS,))
+            rows = Rows(parents, distribution.sample())
+            rows = rows[distribution.log_prob(rows.value).isfinite()]
+        except Exception:
+            # It may need a parameter that is not set yet. If not, the first query raises the same error.
+            return
+        if parents and len(rows):
+            check_rowwise(node, probe, rows)  # type: ignore[arg-type]

@@ -14,7 +14,7 @@ from pyro_causalnf.graph import CausalGraph
 from pyro_causalnf.inference import Pattern
 from pyro_causalnf.observations import Observations
 from pyro_causalnf.observations.order import SKETCH_SIZE, canonical_order, count_sketch
-from pyro_causalnf.tables.columns import DequantizedColumn
+from pyro_causalnf.tables.columns import Column, DequantizedColumn
 from pyro_causalnf.tables.schema import Schema
 from pyro_causalnf.tables.study import is_label
 
@@ -59,10 +59,8 @@ class Setup:
     def is_fitted_table(self, schema: Schema, data: Observations) -> bool:
         """Whether these are the fitted rows, in any order, but for too few to move an average by a standard error."""
         if not self.fingerprint:
-            spans = {
-                node: (x.nan_to_num(math.inf).min(), x.nan_to_num(-math.inf).max()) for node, x in data.values.items()
-            }
-            return len(data) == self.rows and all(spans[node] == column.span for node, column in schema.columns.items())
+            counted = data if data.weight is None else data[data.weight > 0]
+            return len(data) == self.rows and all(_is_like(c, counted.values[n]) for n, c in schema.columns.items())
         different_rows = (fingerprint(schema, data) - torch.tensor(self.fingerprint)).square().sum()
         return bool(different_rows <= math.sqrt(self.rows) / 4)
 
@@ -108,6 +106,15 @@ def row_order(schema: Schema, data: Observations, *tie_breakers: Tensor) -> Tens
     nodes = sorted(columns, key=lambda node: (bool((d := schema.columns[node].domain).levels), d.discrete))
     study = [*data.excluded.values(), *(sizes for sizes in (data.counts, data.weight) if sizes is not None)]
     return canonical_order([*map(columns.__getitem__, nodes), *study, *tie_breakers])
+
+
+def _is_like(column: Column, values: Tensor) -> bool:
+    """Whether values have the fitted column's shares of levels, or its range, which is all that format 1 records."""
+    seen = values[~values.isnan()].cpu().numpy()
+    if not len(seen) or isinstance(column, DequantizedColumn):
+        return bool(len(seen))
+    found = [np.mean(seen == level) for level in column.domain.levels] if column.shares else [seen.min(), seen.max()]
+    return np.allclose(found, column.shares or column.span, rtol=1e-5, atol=0)
 
 
 def _stable_columns(schema: Schema, values: Mapping[str, Tensor]) -> dict[str, Tensor]:

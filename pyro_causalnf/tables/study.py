@@ -1,7 +1,7 @@
 """How a table's rows came about: their weights and counts, and the cells that experiments set."""
 
 from collections.abc import Collection, Hashable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,10 +11,11 @@ from torch import Tensor
 
 from pyro_causalnf.errors import unknown
 from pyro_causalnf.observations import Observations
+from pyro_causalnf.seeding import generator
 from pyro_causalnf.tables.columns import is_whole, to_numbers
 from pyro_causalnf.tables.rowwise import per_row
 
-__all__ = ["Study", "entries", "is_label"]
+__all__ = ["Study", "entries", "expanded", "is_label"]
 
 
 def is_label(given: object) -> bool:
@@ -83,6 +84,21 @@ def entries(frame: pd.DataFrame, given: Any, what: str) -> pd.Series:
     if is_label(given) and given not in frame.columns:
         raise KeyError(f"In {what}: {unknown('column', given, frame.columns)}")
     return per_row(frame[given] if is_label(given) else given, frame.index, what)
+
+
+def expanded(data: Observations, most: int) -> tuple[Tensor, Observations]:
+    """Repeat each row of a frequency table by its count, or take a random sample of about `most` such rows.
+
+    Returns:
+        Each new row's place in `data`, and the new rows. A table without counts is returned whole.
+    """
+    rows = torch.arange(len(data), device=data.device)
+    if data.counts is None or data.weight is None:
+        return rows, data
+    share = torch.full_like(data.counts, most / max(float(data.counts.sum()), most))
+    rows = rows.repeat_interleave(torch.binomial(data.counts, share, generator(data.device)).long())
+    weight = None if torch.equal(data.weight, data.counts) else data.weight / data.counts.clamp(min=1)
+    return rows, replace(data, weight=weight, counts=None)[rows]
 
 
 def _kish_scale(weight: Tensor, copies: Tensor | float) -> Tensor:

@@ -192,3 +192,12 @@ def test_polars_in_polars_out(mixed, mixed_model):
 def test_one_outcome_can_be_an_integer_label(chain):
     scm = cnf.fit(chain.set_axis(range(4), axis=1).head(50), [(0, 1)], progress=False)
     assert scm.sample(2, outcomes=1).columns.tolist() == [1]
+
+
+@pytest.mark.parametrize("family", [lambda mean: dist.Normal(mean, 1.0), dist.Delta])
+def test_replace_refuses_a_mechanism_that_mixes_rows(chain_model, family):
+    with pytest.raises(ValueError, match="each row's parents alone"):
+        chain_model.replace("b", lambda parents: family(parents["a"] - parents["a"].mean()))
+    with pyro.get_param_store().scope() as store:
+        chain_model.replace("b", lambda parents: family(parents["a"] * pyro.param("slope", torch.tensor(2.0))))
+    assert not store["params"]

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import os
 import pickle
@@ -132,3 +133,12 @@ def test_unused_labels_are_not_saved(tmp_path):
     model.save(tmp_path / "model")
     assert b"Secret" not in (tmp_path / "model").read_bytes()
     assert_frame_equal(cnf.load(tmp_path / "model").sample(9, seed=0).astype(str), model.sample(9, seed=0).astype(str))
+
+
+@pytest.mark.parametrize("dequantize", [False, True])
+def test_a_file_without_a_fingerprint_knows_its_table(dequantize, rng):
+    data = pd.DataFrame({"t": rng.integers(2, size=200), "y": rng.normal(size=200)})
+    model = cnf.fit(data, [("t", "y")], dequantize=dequantize, progress=False)
+    setup = dataclasses.replace(model.setup, fingerprint=[])
+    assert setup.is_fitted_table(model.schema, model.dataset(data))
+    assert not setup.is_fitted_table(model.schema, model.dataset(data.assign(y=data.y + 1)))

@@ -14,9 +14,10 @@ from pyro_causalnf.diagnostics.checks.report import Checks
 from pyro_causalnf.errors import listing
 from pyro_causalnf.inference import complete
 from pyro_causalnf.observations import Observations
-from pyro_causalnf.seeding import generator, permutation, seeded, uniform
+from pyro_causalnf.seeding import permutation, seeded, uniform
 from pyro_causalnf.tables import Table, TableModel
 from pyro_causalnf.tables.setup import row_order
+from pyro_causalnf.tables.study import expanded
 
 __all__ = ["check"]
 
@@ -86,14 +87,9 @@ def check(
 
 def _sampled(table: Observations) -> Observations:
     """Take unweighted rows in random order. Thinning by weight leaves a plain sample of the weighted population."""
-    rows, weight = torch.arange(len(table), device=table.device), table.weight
-    if table.counts is not None and weight is not None:
-        # Each row of a frequency table is repeated, in proportion where there would be too many.
-        share = min(MAX_ROWS / float(table.counts.sum()), 1.0)
-        repeats = table.counts if share == 1 else torch.poisson(table.counts * share, generator(table.device))
-        rows, weight = rows.repeat_interleave(repeats.long()), weight / table.counts.clamp(min=1)
-    rows = rows[permutation(len(rows), table.device)]
-    if weight is not None:
+    table = expanded(table, MAX_ROWS)[1]
+    rows = permutation(len(table), table.device)
+    if (weight := table.weight) is not None:
         rows = rows[uniform([len(rows)], weight) * weight.max() < weight[rows]]
     if len(rows) < MIN_ROWS:
         thinned = "" if table.weight is None else " after thinning by weight"

@@ -21,6 +21,8 @@ from pyro_causalnf.tables.rowwise import whole_number
 __all__ = ["Placebo", "placebo"]
 
 _FALSE_ALARM_RATE = 0.05
+# A few cells can count billions of rows, and each row needs a placebo of its own.
+_MAX_COUNTED = 200_000
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -80,7 +82,7 @@ def placebo(
     A failure shows that the adjustment leaves some of that behind. A pass says nothing about hidden confounders.
 
     Args:
-        data: The fitted table.
+        data: The fitted table. Of a frequency table that counts more than 200,000 rows, a random 200,000 are used.
         repeats: How many placebos to try. Each costs a fit of the nodes that respond to the treatment.
 
     The other arguments are those of `effect`.
@@ -97,7 +99,7 @@ def placebo(
     """
     measure, level = Outcome.read(model, outcome, event), checked_level(level)
     with torch.no_grad(), seeded(seed, model.device):
-        population = Population.read(model, data, weights=weights, counts=counts)
+        population = Population.read(model, data, weights=weights, counts=counts).expanded(_MAX_COUNTED)
         query = Query.read(model, data, outcome, [do, versus], population, selected=False)
         query.is_robust("robust")
         effects = [_effect(_with_placebo(query), measure, level) for _ in range(whole_number(repeats, "repeats", 1))]

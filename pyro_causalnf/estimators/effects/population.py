@@ -16,7 +16,7 @@ from pyro_causalnf.seeding import uniform
 from pyro_causalnf.tables import Table, TableModel
 from pyro_causalnf.tables.frames import to_pandas
 from pyro_causalnf.tables.setup import row_order
-from pyro_causalnf.tables.study import entries
+from pyro_causalnf.tables.study import entries, expanded
 
 __all__ = ["Population"]
 
@@ -100,6 +100,11 @@ class Population:
         chance = (most / slot.bincount()[slot]).clamp(max=1)
         rows = (uniform([len(self)], self.weight) < chance).nonzero()[:, 0]
         return rows, replace(self, data=replace(self.data, weight=self.weight / chance))[rows]
+
+    def expanded(self, most: int) -> "Population":
+        """Give each counted row of a frequency table a row of its own, or only a random `most` of them."""
+        rows, data = expanded(self.data, most)
+        return replace(self, data=data, position=self.position[rows], group=self.group[rows])
 
     def varies(self, node: str) -> Tensor:
         """Whether each group has rows at several values of a node."""

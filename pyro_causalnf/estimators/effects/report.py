@@ -72,7 +72,8 @@ class Report:
         return Effect(title, self.basis(), self.level, index, values, moves, dof, **options)
 
     def basis(self) -> str:
-        rows = len(self.query.population.chosen())
+        population = self.query.population
+        rows = int(population.copies[population.chosen()].sum())
         if self.robust:
             caveat = "; widened in case the rows were picked by their outcome (see selected_on_outcome=)"
             method = "doubly robust" + caveat * (self.query.selected is None)

@@ -17,6 +17,8 @@ __all__ = ["is_evidently_selected", "known_selection"]
 # Among many nodes, a few conditions can single out a smaller group by chance.
 _MAX_CONDITIONS, _LEAST_MEMBERS = 3, 20
 _MAX_ROWS = 10_000
+# Far more than are kept, so that a small group of a frequency table keeps its rows.
+_MAX_COUNTED = 1_000_000
 # Evidence must be this many standard errors, and standard deviations of the noise, since no model is exact.
 _LEAST_Z, _LEAST_SHIFT = 4.0, 0.15
 # A group that the other nodes explain but for this share of its variance can say nothing of the noise.
@@ -32,9 +34,8 @@ def known_selection(model: StructuralModel, route: Route, population: Population
     baseline, is_known = [node for node in model.nodes if node not in affected], population.is_fitted
     for group in range(population.num_groups):
         members = population.group == group
-        if members.all() or (
-            members.sum() >= _LEAST_MEMBERS and _conditions(model, baseline, population, members) is not None
-        ):
+        is_large = population.copies[members].sum() >= _LEAST_MEMBERS
+        if members.all() or (is_large and _conditions(model, baseline, population, members) is not None):
             continue
         if affected.intersection(_conditions(model, [*sorted(affected), *baseline], population, members) or ()):
             return True
@@ -48,6 +49,7 @@ def is_evidently_selected(model: StructuralModel, route: Route, population: Popu
     Another table then has other noise than the model's. A group then depends both on the responding nodes' noise and on
     the treatment's, which for a baseline trait would be a hidden confounder.
     """
+    population = population.expanded(_MAX_COUNTED)
     if len(population) > _MAX_ROWS:
         slot = population.group + 1
         population = population[(uniform(slot.shape, population.weight) * slot.bincount()[slot]).argsort()[:_MAX_ROWS]]

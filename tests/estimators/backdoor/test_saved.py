@@ -1,4 +1,4 @@
-"""Files that release 0.1.0 wrote load, and give the answers that it gave."""
+"""Files of every format load, and give the answers that they gave when they were written."""
 
 import json
 
@@ -35,6 +35,15 @@ def test_a_format_1_file_gives_a_users_parts_their_weights():
     # A user's parts draw from torch's global generator, whose stream for a seed is not part of the format.
     densities = {role: case["answers"][role] for role in ("prior", "decoder", "encoder")}
     assert_same(array_answers(vba, *case["rows"]), densities)
+
+
+def test_a_format_2_estimator_gives_the_recorded_answers():
+    case = json.loads((FOLDER / "format_2.json").read_text())
+    vba = cnf.VariationalBackdoor.load(FOLDER / "format_2.safetensors", decoder=own_parts()["decoder"])
+    assert repr(vba) == case["arrays"]["repr"]
+    assert_same(array_answers(vba, *case["arrays"]["rows"]), case["arrays"]["answers"])
+    fitted = TableBackdoor.load(FOLDER / "format_2_table.safetensors")
+    assert_same(table_answers(fitted, pd.DataFrame(case["table"]["rows"])), case["table"]["answers"])
 
 
 def test_a_format_1_table_estimator_gives_the_recorded_answers():
