@@ -8,7 +8,7 @@ the family does.
 import functools
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn, cast
+from typing import Any, NoReturn, TypeVar, cast
 
 import torch
 from pyro.distributions import TorchDistribution
@@ -22,8 +22,10 @@ __all__ = ["StructuralDistribution", "from_noise", "sample_noise", "to_noise"]
 # How many values a subclass must draw as its family does. They show a truncation of one part in a thousand.
 _TRIAL_VALUES = 4096
 
+_Result = TypeVar("_Result")
 
-def _no_rule(distribution: Distribution, reason: str = "") -> NoReturn:
+
+def no_rule(distribution: Distribution, reason: str = "") -> NoReturn:
     name = type(distribution).__name__
     raise TypeError(
         f"No exogenous noise is defined for a {name} distribution{reason}. Register it with "
@@ -48,8 +50,8 @@ def _acts_as(family: Any, distribution: Any) -> bool:
         return False
 
 
-def _rule(default: Callable[..., Tensor]) -> "functools._SingleDispatchCallable[Tensor]":
-    """`singledispatch`, except that a subclass with another distribution inherits nothing."""
+def by_family(default: Callable[..., _Result]) -> "functools._SingleDispatchCallable[_Result]":
+    """`singledispatch`, except that a subclass with another distribution is treated as a family of its own."""
     generic = functools.singledispatch(default)
 
     @functools.lru_cache(maxsize=1024)
@@ -60,16 +62,16 @@ def _rule(default: Callable[..., Tensor]) -> "functools._SingleDispatchCallable[
         return family, any(getattr(cls, name, None) is not getattr(family, name, None) for name in methods)
 
     @functools.wraps(generic)
-    def checked(distribution: Any, argument: Any) -> Tensor:
+    def checked(distribution: Any, *arguments: Any) -> _Result:
         family, overrides = lookup(distribution.__class__, len(generic.registry))
         if overrides and not _acts_as(family, distribution):
-            _no_rule(distribution, f", which does not sample and score as a {family.__name__} does")
-        return generic.registry[family](distribution, argument)
+            family = object
+        return generic.registry[family](distribution, *arguments)
 
     return cast(Any, checked)
 
 
-@_rule
+@by_family
 def sample_noise(distribution: Distribution, shape: torch.Size) -> Tensor:
     """Draw exogenous noise. Its distribution never depends on the parents.
 
@@ -80,10 +82,10 @@ def sample_noise(distribution: Distribution, shape: torch.Size) -> Tensor:
     >>> sample_noise(Categorical(torch.ones(3)), torch.Size([5])).shape
     torch.Size([5, 3])
     """
-    _no_rule(distribution)
+    no_rule(distribution)
 
 
-@_rule
+@by_family
 def from_noise(distribution: Distribution, noise: Tensor) -> Tensor:
     """Apply the structural equation, with no randomness.
 
@@ -94,10 +96,10 @@ def from_noise(distribution: Distribution, noise: Tensor) -> Tensor:
     >>> from_noise(Normal(10.0, 2.0), torch.tensor(0.5))
     tensor(11.)
     """
-    _no_rule(distribution)
+    no_rule(distribution)
 
 
-@_rule
+@by_family
 def to_noise(distribution: Distribution, value: Tensor) -> Tensor:
     """Invert the structural equation.
 
@@ -108,7 +110,7 @@ def to_noise(distribution: Distribution, value: Tensor) -> Tensor:
     >>> to_noise(Normal(10.0, 2.0), torch.tensor(11.0))
     tensor(0.5000)
     """
-    _no_rule(distribution)
+    no_rule(distribution)
 
 
 class StructuralDistribution(TorchDistribution):

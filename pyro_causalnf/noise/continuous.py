@@ -1,0 +1,226 @@
+"""The distribution functions of continuous families."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyro.distributions
+import torch
+from scipy import special, stats
+from torch import Tensor
+from torch import distributions as dist
+from torch.special import log_ndtr
+
+from pyro_causalnf.noise.counts import log_odds
+from pyro_causalnf.noise.rank import Cdf, cdf_of, probit_of, solve
+from pyro_causalnf.noise.special import differentiable
+
+__all__ = ["BETA", "centred_von_mises"]
+
+_TINY = np.finfo(np.float64).tiny
+_NODES, _WEIGHTS = special.roots_sh_legendre(40)
+# A density that has fallen by this many e-folds adds nothing to a mass in float64.
+_FADED = 36.0
+
+
+class _Family(NamedTuple):
+    """A family's two tail masses and their inverses. Each takes a point or a mass, then the shape parameters.
+
+    Working from the nearer tail keeps all digits out to masses of 1e-300.
+    """
+
+    below: Callable[..., Any]
+    above: Callable[..., Any]
+    from_below: Callable[..., Any]
+    from_above: Callable[..., Any]
+    lower: float = -np.inf
+    upper: float = np.inf
+
+    def cdf(self, *shapes: Tensor, loc: Any = 0.0, scale: Any = 1.0) -> Cdf:
+        like = scale if isinstance(scale, Tensor) else shapes[0]
+
+        def sizes() -> list[Tensor]:
+            return [torch.where(shape == 0, 1, shape.abs()) for shape in shapes]
+
+        def probit(value: Tensor) -> Tensor:
+            point = (value - loc) / scale
+
+            def room() -> list[Tensor]:
+                return [(point.abs() + 1).minimum(point - self.lower).minimum(self.upper - point), *sizes()]
+
+            return differentiable(self._probit, point, *shapes, room=room)
+
+        def quantile(noise: Tensor) -> Tensor:
+            value = differentiable(self._point, noise, *shapes, room=lambda: [1.0, *sizes()]) * scale
+            if self.lower == 0:
+                # Rounding must not put a value on a bound.
+                limits = torch.finfo(like.dtype)
+                value = value.clamp(limits.tiny, 1 - limits.eps / 2 if self is BETA else None)
+            return value + loc
+
+        return Cdf(probit, quantile, like)
+
+    def _probit(self, point: Any, *shapes: Any) -> Any:
+        point = np.minimum(np.maximum(point, self.lower), self.upper)
+        below = self.below(point, *shapes)
+        # The complement of a mass below 0.9 loses at most one digit.
+        above = np.where(below > 0.9, self.above(np.where(below > 0.9, point, np.nan), *shapes), 1 - below)
+        distance = special.ndtri(np.maximum(np.minimum(below, above), _TINY))
+        return np.where(below < above, distance, -distance)
+
+    def _point(self, noise: Any, *shapes: Any) -> Any:
+        tail, is_low = np.maximum(special.ndtr(-abs(noise)), _TINY), noise < 0
+        below = self.from_below(np.where(is_low, tail, np.nan), *shapes)
+        return np.where(is_low, below, self.from_above(np.where(is_low, np.nan, tail), *shapes))
+
+
+def _scipy(family: Any) -> _Family:
+    """These are the methods that SciPy's families define. The public ones add checks that take ten times as long."""
+    methods = (family._cdf, family._sf, family._ppf, family._isf)
+    broadcasting = [lambda *arrays, method=method: method(*np.broadcast_arrays(*arrays)) for method in methods]
+    return _Family(*broadcasting, family.a, family.b)  # type: ignore[call-arg]
+
+
+def _point_last(*functions: Callable[..., Any]) -> list[Any]:
+    return [lambda point, *shapes, function=function: function(*shapes, point) for function in functions]
+
+
+def _symmetric(below: Callable[..., Any], from_below: Callable[..., Any]) -> _Family:
+    return _Family(below, lambda x, *shapes: below(-x, *shapes), from_below, lambda *given: -from_below(*given))
+
+
+def _student_from_below(mass: Any, df: Any) -> Any:
+    # SciPy's stdtrit loses digits in the far tails.
+    return -np.sqrt(df * special.betainccinv(0.5, df / 2, 2 * mass) / special.betaincinv(df / 2, 0.5, 2 * mass))
+
+
+def _tilted_below(point: Any, slope: Any) -> Any:
+    """The density on (0, 1) is proportional to exp(slope * point)."""
+    mass = point * special.exprel(-abs(slope) * point) / special.exprel(-abs(slope))
+    return mass * np.exp(np.maximum(slope, 0) * (point - 1))
+
+
+def _tilted_from_below(mass: Any, slope: Any) -> Any:
+    steep = 1 + np.logaddexp(np.log(mass), np.log1p(-mass) - slope) / slope
+    return np.where(slope == 0, mass, np.where(slope > 700, steep, np.log1p(mass * np.expm1(slope)) / slope))
+
+
+def _pareto_log_above(point: Any, shape: Any) -> Any:
+    return np.where(shape == 0, -point, -np.log1p(np.maximum(shape * point, -1)) / shape)
+
+
+_GAMMA = _Family(*_point_last(special.gammainc, special.gammaincc, special.gammaincinv, special.gammainccinv), 0.0)  # type: ignore[call-arg]
+BETA = _Family(*_point_last(special.betainc, special.betaincc, special.betaincinv, special.betainccinv), 0.0, 1.0)  # type: ignore[call-arg]
+_STUDENT = _symmetric(lambda x, df: special.stdtr(df, x), _student_from_below)
+_SECANT = _symmetric(lambda x: np.arctan(np.exp(x)) * 2 / np.pi, lambda mass: np.log(np.tan(mass * np.pi / 2)))
+_BETA_PRIME = _Family(
+    lambda x, a, b: special.betainc(a, b, x / (1 + x)),
+    lambda x, a, b: special.betainc(b, a, 1 / (1 + x)),
+    lambda mass, a, b: special.betaincinv(a, b, mass) / special.betainccinv(b, a, mass),
+    lambda mass, a, b: special.betainccinv(a, b, mass) / special.betaincinv(b, a, mass),
+    0.0,
+)
+_TILTED = _Family(
+    _tilted_below,
+    lambda x, slope: _tilted_below(1 - x, -slope),
+    _tilted_from_below,
+    lambda mass, slope: 1 - _tilted_from_below(mass, -slope),
+    0.0,
+    1.0,
+)
+_PARETO = _Family(
+    lambda x, shape: -np.expm1(_pareto_log_above(x, shape)),
+    lambda x, shape: np.exp(_pareto_log_above(x, shape)),
+    lambda mass, shape: -special.boxcox1p(-mass, -shape),
+    lambda mass, shape: -special.boxcox(mass, -shape),
+    0.0,
+)
+_SKEW_LOGISTIC = _Family(
+    lambda x, power: np.exp(power * special.log_expit(x)),
+    lambda x, power: -np.expm1(power * special.log_expit(x)),
+    lambda mass, power: np.log(mass) / power - np.log(-np.expm1(np.log(mass) / power)),
+    lambda mass, power: np.log1p(-mass) / power - np.log(-np.expm1(np.log1p(-mass) / power)),
+)
+
+
+def _normal(d: Any) -> Cdf:
+    return Cdf(lambda value: (value - d.loc) / d.scale, lambda noise: d.loc + d.scale * noise, d.scale)
+
+
+def _normal_laplace(d: Any) -> Cdf:
+    """A normal plus an asymmetric Laplace."""
+    left, right, soft = (scale.double() for scale in (d.left_scale, d.right_scale, d.soft_scale))
+
+    def log_below(x: Tensor, left: Tensor, right: Tensor) -> Tensor:
+        # The exponential on the left adds to the normal's mass, and the one on the right takes from it.
+        gain = left.log() + x / left + (soft / left) ** 2 / 2 + log_ndtr(-x / soft - soft / left)
+        loss = right.log() - x / right + (soft / right) ** 2 / 2 + log_ndtr(x / soft - soft / right)
+        most = torch.logaddexp(log_ndtr(x / soft) + (left + right).log(), gain)
+        return most + (-(loss - most).exp()).log1p() - (left + right).log()
+
+    def probit(value: Tensor) -> Tensor:
+        return probit_of(log_below(value - d.loc, left, right), log_below(d.loc - value, right, left))
+
+    def quantile(noise: Tensor) -> Tensor:
+        low, high = (soft * (noise + side) + side * scale * (noise**2 + 2) for side, scale in ((-1, left), (1, right)))
+        return solve(probit, noise, d.loc + low, d.loc + high)
+
+    return Cdf(probit, quantile, d.scale)
+
+
+def centred_von_mises(concentration: Tensor) -> Cdf:
+    """Return the distribution of an angle from its mean direction, between -pi and pi."""
+
+    def on_arrays(angle: Any, kappa: Any) -> Any:
+        start = np.minimum(abs(angle), np.pi - 1e-12)
+        width = np.maximum(np.arccos(np.maximum(np.cos(start) - _FADED / kappa, -1)) - start, 1e-12)
+        heights = np.exp(
+            kappa[..., None] * (np.cos(start[..., None] + width[..., None] * _NODES) - np.cos(start)[..., None])
+        )
+        log_tail = np.log(heights @ _WEIGHTS * width / (2 * np.pi * special.i0e(kappa))) + kappa * (np.cos(start) - 1)
+        return -np.sign(angle) * special.ndtri_exp(log_tail)
+
+    def probit(angle: Tensor) -> Tensor:
+        return differentiable(on_arrays, angle, concentration, room=lambda: [np.pi - angle.abs(), concentration])
+
+    def quantile(noise: Tensor) -> Tensor:
+        reach = (np.pi / 2 * (noise.abs() + 1) / concentration.sqrt()).clamp(max=np.pi)
+        return solve(probit, noise, -reach, reach)
+
+    return Cdf(probit, quantile, concentration)
+
+
+def _shifted(family: _Family, *shapes: str) -> Callable[[Any], Cdf]:
+    return lambda d: family.cdf(*(getattr(d, name) for name in shapes), loc=getattr(d, "loc", 0.0), scale=d.scale)
+
+
+_pyro: Any = pyro.distributions
+_UNIFORM, _LOGISTIC = _scipy(stats.uniform), _scipy(stats.logistic)
+_FAMILIES: dict[Any, Callable[[Any], Cdf]] = {
+    dist.Normal: _normal,
+    dist.Laplace: _shifted(_scipy(stats.laplace)),
+    dist.Cauchy: _shifted(_symmetric(lambda x: np.arctan2(1, -x) / np.pi, lambda mass: -1 / np.tan(np.pi * mass))),
+    dist.Gumbel: _shifted(_scipy(stats.gumbel_r)),
+    dist.HalfNormal: _shifted(_scipy(stats.halfnorm)),
+    dist.HalfCauchy: _shifted(_scipy(stats.halfcauchy)),
+    dist.StudentT: _shifted(_STUDENT, "df"),
+    _pyro.Logistic: _shifted(_LOGISTIC),
+    _pyro.SoftLaplace: _shifted(_SECANT),
+    _pyro.SkewLogistic: _shifted(_SKEW_LOGISTIC, "asymmetry"),
+    _pyro.SoftAsymmetricLaplace: _normal_laplace,
+    # The later of torch's versions have it.
+    getattr(dist, "GeneralizedPareto", None): _shifted(_PARETO, "concentration"),
+    _pyro.AsymmetricLaplace: _shifted(_scipy(stats.laplace_asymmetric), "asymmetry"),
+    dist.Uniform: lambda d: _UNIFORM.cdf(loc=d.low, scale=d.high - d.low),
+    dist.Exponential: lambda d: _GAMMA.cdf(torch.ones_like(d.rate), scale=1 / d.rate),
+    dist.Gamma: lambda d: _GAMMA.cdf(d.concentration, scale=1 / d.rate),
+    dist.Beta: lambda d: BETA.cdf(d.concentration1, d.concentration0),
+    dist.FisherSnedecor: lambda d: _BETA_PRIME.cdf(d.df1 / 2, d.df2 / 2, scale=d.df2 / d.df1),
+    dist.ContinuousBernoulli: lambda d: _TILTED.cdf(log_odds(d))._replace(like=d.probs),
+    dist.relaxed_bernoulli.LogitRelaxedBernoulli: lambda d: _LOGISTIC.cdf(
+        loc=d.logits / d.temperature, scale=torch.ones_like(d.logits) / d.temperature
+    ),
+}
+for _family, _function in _FAMILIES.items():
+    if _family is not None:
+        cdf_of.register(_family, _function)
