@@ -7,11 +7,14 @@ import torch
 from torch import Tensor
 
 from pyro_causalnf.mechanisms import Domain, Mechanism
-from pyro_causalnf.mechanisms.scalar.inputs import Inputs
+from pyro_causalnf.mechanisms.scalar.inputs import LEFT_OUT, Inputs
 from pyro_causalnf.observations.sampling import spread_rows
 
-__all__ = ["Batches", "Rows", "bulk_range", "centre_and_spread"]
+__all__ = ["MAX_DENSE_LEVELS", "MAX_INDICATORS", "Batches", "Rows", "bulk_range", "centre_and_spread"]
 
+# The search gives a category an input per level up to here, so that levels can interact. More get level effects.
+MAX_INDICATORS = 32
+MAX_DENSE_LEVELS = 200  # beyond this, nothing may have the size of rows times levels
 _EXTREME_ROWS = 12  # too few to show a trend beyond the others
 _ROWS_PER_BLOCK = 25_000  # few enough to stay in the processor's cache
 _ROWS_PER_BLOCK_ON_GPU = 500_000  # enough to outweigh the launch of each kernel
@@ -72,16 +75,17 @@ class Rows:
         reached = self.counts[order].cumsum(0)
         return ordered[torch.searchsorted(reached, ranks * reached[-1]).clamp(max=len(self) - 1)]
 
-    def inputs(self, domains: Mapping[str, Domain]) -> Inputs:
-        """Choose how to standardise the parents."""
+    def inputs(self, domains: Mapping[str, Domain], max_indicators: int = MAX_INDICATORS) -> Inputs:
+        """Choose how to standardise the parents. A category with more levels than `max_indicators` is left out."""
         num_levels = [len(domain.levels) if domain.kind == "categorical" else 0 for domain in domains.values()]
+        num_levels = [LEFT_OUT if count > max_indicators else count for count in num_levels]
         entries: list[tuple[float, ...]] = []
         for name, count in zip(domains, num_levels, strict=True):
             column = self.parents[name]
-            if count:
+            if count > 0:
                 shares = column.long().bincount(minlength=count) / len(self)
                 entries += [(share, 1.0, -share, 1 - share) for share in shares.tolist()]
-            else:
+            elif count != LEFT_OUT:
                 centre, spread = centre_and_spread(column)
                 entries.append((centre, spread, *((end - centre) / spread for end in bulk_range(column))))
         return Inputs(list(domains), num_levels, *self.value.new_tensor(entries).reshape(-1, 4).T)

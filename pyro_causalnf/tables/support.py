@@ -91,6 +91,10 @@ def has_rare_noise(distribution: MonotoneDistribution, value: Tensor) -> Tensor:
     return (low > _RARE_NOISE) | (high < -_RARE_NOISE)
 
 
+def _is_closed(column: Column) -> bool:
+    return bool(column.domain.levels) and not column.domain.is_open
+
+
 def _excess(column: Column, values: np.ndarray) -> np.ndarray:
     """How far each value lies outside the data, in widths of their range."""
     low, high = column.span
@@ -98,7 +102,7 @@ def _excess(column: Column, values: np.ndarray) -> np.ndarray:
 
 
 def _warn_outside(column: Column, values: np.ndarray, count: int) -> bool:
-    if column.domain.levels or not values.size:
+    if _is_closed(column) or not values.size:
         return False
     excess = _excess(column, values)
     if excess.max() > _FAR or (excess > 0).sum() > TOLERATED_SHARE * count:
@@ -147,7 +151,7 @@ def _warn_no_overlap(model: StructuralModel, column: Column, world: Values, move
 def _warn_far_rows(
     model: StructuralModel, columns: Mapping[str, Column], factual: Values, targets: Collection[str]
 ) -> None:
-    nodes = [node for node in _inputs(model.graph, tuple(targets)) if node in factual and not columns[node].shares]
+    nodes = [node for node in _inputs(model.graph, tuple(targets)) if node in factual and not _is_closed(columns[node])]
     if not nodes:
         return
     values = torch.stack([factual[node] for node in nodes]).cpu().numpy()

@@ -10,8 +10,11 @@ from torch.distributions import Distribution
 from pyro_causalnf.estimators.effects.population import Population
 from pyro_causalnf.estimators.effects.route import Route
 from pyro_causalnf.estimators.effects.worlds import Values
+from pyro_causalnf.mechanisms import Domain
+from pyro_causalnf.mechanisms.scalar.level_effects import Grouping, LevelEffects
 from pyro_causalnf.noise import from_noise, sample_noise
 from pyro_causalnf.observations import Rows
+from pyro_causalnf.observations.rows import MAX_INDICATORS
 from pyro_causalnf.scm import StructuralModel
 from pyro_causalnf.seeding import normal, uniform
 from pyro_causalnf.uncertainty.overlooked import OVERLOOKED
@@ -22,6 +25,7 @@ __all__ = ["Sieve"]
 _ERROR = 0.3
 # For features whose error the data should settle alone.
 _FREE = 10.0
+_NEGLIGIBLE = 1e-6
 _WAVES = 48
 _BUMPS = 6
 _MAX_CURVED_INPUTS = 16
@@ -38,6 +42,10 @@ class Sieve:
         population: Complete rows, which set the features' places and widths.
         mediators: Held nodes that differ between the worlds all the same. Like a propensity, each tells the observed
             rows from the wanted ones, and so gets the same features.
+
+    Attributes:
+        grouping: The nodes that also get an indicator per value, if a mechanism on the route has such effects.
+        level_penalty: One over the square of the plausible error, for each of its slots.
     """
 
     def __init__(
@@ -60,6 +68,7 @@ class Sieve:
         # A group at one value of a treatment cannot show an effect of its own, and the whole table needs none.
         is_part = population.totals() < 0.999 * self.num_rows
         self._has_own_effect = torch.stack([is_part, *map(population.varies, route.treatments)]).all(0)
+        self.grouping, self.level_penalty = _indicators(model, route, population)
 
     def features(self, population: Population, worlds: Iterable[Values]) -> Iterator[Tensor]:
         """Yield each world's (features, rows) matrix, averaged over the draws of any mediators."""
@@ -74,6 +83,13 @@ class Sieve:
             draws = columns[0].numel() // len(population)
             main, modifiers = self._background(values, population.members().repeat(1, draws))
             yield torch.cat([main, self._foreground(modifiers, values)]).unflatten(1, (draws, -1)).mean(1)
+
+    def slots(self, population: Population, world: Values) -> Tensor:
+        """Return a world's indicators, as the (nodes, rows) places of their ones. A random value is its first draw."""
+        if self.grouping is None:
+            return population.weight.new_zeros(0, len(population), dtype=torch.int64)
+        first = {node: torch.atleast_2d(world[node])[0].expand(len(population)) for node in self.grouping.parents}
+        return self.grouping(first)
 
     def _background(self, values: Values, members: Tensor) -> tuple[Tensor, Tensor]:
         """Return the (features, rows) matrices without the treatments: main effects, and modifiers of the effect."""
@@ -95,8 +111,10 @@ class Sieve:
         for node, scaler in zip(self.route.treatments, self._doses, strict=True):
             value = world[node][0] if world[node].dim() > 1 else world[node].expand(count)
             domain = self.model.mechanism(node).domain
+            if domain.kind == "categorical" and len(domain.levels) > MAX_INDICATORS:
+                continue
             if domain.kind == "categorical" or 1 < len(domain.levels) <= _MAX_ARMS:
-                arms = (value == value.new_tensor(domain.levels)[:, None]).double()
+                arms = _arms(value, domain)
                 blocks.append(_FREE * arms)
                 if len(arms) <= _MAX_ARMS:
                     blocks.append(_ERROR * (arms[:, None] * modifiers).flatten(0, 1) / math.sqrt(2))
@@ -123,6 +141,42 @@ class Sieve:
         if self.mediators:
             scores.append(self._mediating.confine(self._mediating(values)[0]))
         return torch.cat(scores)
+
+
+def _indicators(model: StructuralModel, route: Route, population: Population) -> tuple[Grouping | None, Tensor]:
+    """List the values that get an indicator, with a penalty for each.
+
+    They are as good as fixed effects, so a confounder's shrunk effects leave no bias. A treatment that is constant
+    at each value can only be compared between values, whose effects then count as random.
+    """
+    values, ratios = population.data.values, dict[str, float]()
+    for node in (*route.treatments, *route.responding):
+        for effects in (m for m in model.mechanism(node).modules() if isinstance(m, LevelEffects)):
+            for parent, variance in zip(effects.grouping.parents, effects.variance.tolist(), strict=True):
+                ratio = variance / effects.noise_variance if node in route.responding else 0.0
+                ratios[parent] = max(ratios.get(parent, 0.0), ratio)
+    penalties = {}
+    for node in (node for node in (*route.held, *route.treatments) if node in ratios):
+        listed, slots = values[node].unique(return_inverse=True)
+        others = (values[treatment] for treatment in route.treatments if treatment != node)
+        if all((listed.scatter(0, slots, column)[slots] != column).any() for column in others):
+            penalties[node] = _FREE**-2
+        elif ratios[node]:
+            penalties[node] = 1 / ratios[node]
+    if not penalties:
+        return None, population.weight[:0]
+    grouping = Grouping.of({node: values[node] for node in penalties})
+    # The model's own uncertainty covers a value that no row holds.
+    penalty = grouping.per_slot(population.weight.new_tensor(list(penalties.values())))
+    return grouping, penalty.masked_fill(grouping.values.isinf(), _NEGLIGIBLE**-2)
+
+
+def _arms(value: Tensor, domain: Domain) -> Tensor:
+    """Return an indicator per level. A number between two levels counts towards both."""
+    levels = value.new_tensor(domain.levels)
+    below = torch.bucketize(value.contiguous(), levels[1:-1])
+    place = below + ((value - levels[below]) / levels.diff()[below]).clamp(0, 1)
+    return (1 - (place - torch.arange(len(levels), device=value.device)[:, None]).abs()).clamp(min=0)
 
 
 def _bumps(rows: Tensor, low: Tensor, high: Tensor) -> Tensor:

@@ -10,8 +10,10 @@ from torch import Tensor, nn
 
 from pyro_causalnf.learning.search.curvature import scoring_step
 from pyro_causalnf.learning.search.design import Design
+from pyro_causalnf.learning.search.mixed import MixedObjective
 from pyro_causalnf.learning.search.newton import maximise, maximise_nonzero
 from pyro_causalnf.learning.search.pruning import prune
+from pyro_causalnf.learning.search.random_effects import LocationSearch, MixedFit
 from pyro_causalnf.learning.search.regression import Fit, FunctionSearch, Problem, corrected_dof
 from pyro_causalnf.mechanisms.scalar.regression import RegressionMechanism
 from pyro_causalnf.mechanisms.scalar.regressor import Regressor
@@ -40,7 +42,8 @@ class Candidate(Generic[MechanismT]):
         inputs: The parents' standardised matrix.
         search: Finds the location.
         noise_search: Finds the other regressors.
-        location_dof: The location's effective degrees of freedom, those of hidden units' directions included.
+        smooth_dof: The effective degrees of freedom of the location's regressor, hidden units' directions included.
+        level_dof: Those of the level effects.
         score: An information criterion: the log-likelihood, less a penalty per degree of freedom.
         has_converged: Whether the last maximisation ran to its end.
         is_robust: Whether the first location was fitted with outliers set aside.
@@ -49,9 +52,10 @@ class Candidate(Generic[MechanismT]):
     mechanism: MechanismT
     rows: Rows
     inputs: Tensor
-    search: FunctionSearch
+    search: LocationSearch
     noise_search: FunctionSearch
-    location_dof: float = 1.0
+    smooth_dof: float = 1.0
+    level_dof: float = 0.0
     score: float = -math.inf
     has_converged: bool = True
     is_robust: bool = False
@@ -59,27 +63,41 @@ class Candidate(Generic[MechanismT]):
     @classmethod
     def of(cls, mechanism: MechanismT, rows: Rows, generator: torch.Generator) -> Self:
         inputs = mechanism.inputs(rows.parents)[0].expand(-1, len(rows))
-        return cls(mechanism, rows, inputs, FunctionSearch(generator), FunctionSearch(generator, sparse=True))
+        search = LocationSearch.of(mechanism.inputs, rows, generator)
+        return cls(mechanism, rows, inputs, search, FunctionSearch(generator, sparse=True))
+
+    @property
+    def location_dof(self) -> float:
+        return self.smooth_dof + self.level_dof
 
     def changed(self, step: str, max_steps: int = MAX_STEPS, **modules: nn.Module | None) -> Self:
         """Copy the mechanism with some of its modules replaced, and maximise over all its weights."""
         mechanism = _with_own_weights(self.mechanism)
         for name, module in modules.items():
             setattr(mechanism, name, module)
-        optimum = maximise(mechanism, self.rows, max_steps, _TOLERANCE, sampler=self.search.generator)
+        optimum = maximise(mechanism, self.rows, max_steps, _TOLERANCE, sampler=self.search.generator, is_final=False)
         in_location = set(mechanism.location.terms)
-        dof = self.location_dof + sum(own for block, own in optimum.dof.items() if block not in in_location)
+        dof = self.smooth_dof + sum(own for block, own in optimum.dof.items() if block not in in_location)
         mechanism.history += ((step, optimum.log_density / self.rows.total),)
-        score = optimum.log_density - _PENALTY * corrected_dof(dof, self.rows.total)
-        return replace(self, mechanism=mechanism, score=score, has_converged=optimum.has_converged)
+        score = optimum.log_density - optimum.level_penalty - _PENALTY * corrected_dof(dof, self.rows.total)
+        return replace(
+            self, mechanism=mechanism, score=score, level_dof=optimum.level_dof, has_converged=optimum.has_converged
+        )
 
     def with_location(self, fit: Fit, max_steps: int = MAX_STEPS, **modules: nn.Module | None) -> Self:
-        """Take the fit as the location."""
-        candidate = replace(self, location_dof=fit.dof)
+        """Take the fit as the location. One that has no level effects keeps the present ones."""
+        if isinstance(fit, MixedFit):
+            modules["by_value"], fit, max_steps = fit.effects, fit.smooth, MAX_STEPS
+        candidate = replace(self, smooth_dof=fit.dof)
         return candidate.changed("location", max_steps, location=fit.regressor(), **modules)
 
     def location(self) -> Tensor:
-        return self.mechanism.location(self.inputs, self.rows.value.shape).detach()
+        return self.mechanism.location(self.inputs, self.rows.value.shape).detach() + self.offset()
+
+    def offset(self) -> Tensor | float:
+        """Return the level effects' part in the location."""
+        effects = self.mechanism.by_value
+        return 0.0 if effects is None else effects(self.rows.parents).detach()
 
     def location_problem(self, known_variance: bool = True) -> Problem:
         """Return the working regression of iteratively reweighted least squares, at the present location."""
@@ -94,13 +112,16 @@ class Candidate(Generic[MechanismT]):
     def finished(self) -> MechanismT:
         """Return the mechanism, pruned, with a posterior from all the rows."""
         mechanism = self.mechanism
-        maximise(mechanism, self.rows, 0 if self.has_converged else _MAX_FINAL_STEPS, _FINAL_TOLERANCE)
+        maximise(mechanism, self.rows, 0 if self.has_converged else _MAX_FINAL_STEPS, _FINAL_TOLERANCE, is_final=False)
         before = mechanism.weights()
         for regressor in mechanism.components().values():
             if isinstance(regressor, Regressor):
                 prune(mechanism, regressor, mechanism.view(regressor)(self.inputs), self.search.generator)
         if not torch.equal(mechanism.weights(), before):
             maximise_nonzero(mechanism, self.rows, MAX_STEPS, _TOLERANCE)
+        if mechanism.by_value is not None:
+            objective = MixedObjective(mechanism, self.rows, None)
+            objective.keep_posterior(objective.curvature(None))
         return mechanism
 
     def unless_beaten(self, rival: Self, margin: float = 0.0) -> Self:

@@ -24,7 +24,7 @@ from pyro_causalnf.mechanisms.scalar.regression import RegressionMechanism
 from pyro_causalnf.mechanisms.scalar.spline import Spline
 from pyro_causalnf.observations.sampling import draw_rows, leverage
 
-__all__ = ["curvature", "scoring_step"]
+__all__ = ["Linearisation", "scoring_step"]
 
 
 @dataclass
@@ -65,45 +65,62 @@ def _slopes(quantities: list[Tensor], values: list[Tensor]) -> list[Tensor]:
     return [torch.stack(by_value) for by_value in zip(*gradients, strict=True)]
 
 
-def curvature(design: Design, sample: tuple[float, torch.Generator] | None = None) -> Tensor:
-    """Return the curvature by the weights, summed over the rows, or estimated from a `sample` of about so many."""
-    recorders, outputs = _recorders(design), design.outputs()
-    predictions = {name: _per_row(design, outputs, name) for name in design.regressors}
-    with torch.enable_grad():
-        factors = _factors(design.mechanism, predictions | recorders, design.rows.value)
-        calls = [(recorder.block, *call) for recorder in recorders.values() for call in recorder.calls]
-        slopes = _slopes(factors, [*predictions.values(), *(value for *_, results in calls for value in results)])
+class Linearisation:
+    """The rows' slopes by the blocks' outputs, and those outputs' Jacobians: on all rows, or a `sample` of so many."""
 
-    rows: Tensor | slice = slice(None)
-    counts = design.rows.counts
-    if sample is not None:
-        sensitivities = [leverage(design.inputs)] * len(predictions)
-        sensitivities += [
-            size for block, inputs, results in calls for size in [_block_leverage(block, inputs)] * len(results)
-        ]
-        shares = torch.stack([slope.square().sum(0) * size for slope, size in zip(slopes, sensitivities, strict=True)])
-        shares = shares.mul_(counts).nan_to_num_(0, 0, 0)
-        rows, inflation = draw_rows((shares.sum(1) + 1e-300).reciprocal() @ shares + 1 / len(counts), *sample)
-        counts, slopes = counts[rows] * inflation, [slope[:, rows] for slope in slopes]
+    def __init__(self, design: Design, sample: tuple[float, torch.Generator] | None = None) -> None:
+        recorders, outputs = _recorders(design), design.outputs()
+        predictions = {name: _per_row(design, outputs, name) for name in design.regressors}
+        with torch.enable_grad():
+            factors = _factors(design.mechanism, predictions | recorders, design.rows.value)
+            calls = [(recorder.block, *call) for recorder in recorders.values() for call in recorder.calls]
+            slopes = _slopes(factors, [*predictions.values(), *(value for *_, results in calls for value in results)])
 
-    blocks = design.mechanism.parameter_blocks()
-    ends = list(accumulate(len(block.weight) for block in blocks))
-    index = torch.arange(ends[-1], device=counts.device)
-    place = {block: index[end - len(block.weight) : end] for block, end in zip(blocks, ends, strict=True)}
-    places = [torch.cat([place[term] for term, _ in terms]) for terms in design.regressors.values()]
-    jacobians = [torch.cat([features[:, rows] for _, features in terms]) for terms in design.regressors.values()]
-    for block, inputs, results in calls:
-        places += [place[block]] * len(results)
-        jacobians += block.jacobians(inputs[rows])
+        rows: Tensor | slice = slice(None)
+        counts = design.rows.counts
+        if sample is not None:
+            sensitivities = [leverage(design.inputs)] * len(predictions)
+            sensitivities += [
+                size for block, inputs, results in calls for size in [_block_leverage(block, inputs)] * len(results)
+            ]
+            shares = torch.stack(
+                [slope.square().sum(0) * size for slope, size in zip(slopes, sensitivities, strict=True)]
+            )
+            shares = shares.mul_(counts).nan_to_num_(0, 0, 0)
+            rows, inflation = draw_rows((shares.sum(1) + 1e-300).reciprocal() @ shares + 1 / len(counts), *sample)
+            counts, slopes = counts[rows] * inflation, [slope[:, rows] for slope in slopes]
 
-    total = counts.new_zeros(ends[-1], ends[-1])
-    # The shorter Jacobian of each pair is the one to multiply by the rows' weights.
-    order = sorted(range(len(places)), key=lambda output: len(places[output]))
-    for first, second in combinations_with_replacement(order, 2):
-        coupling = (slopes[first] * slopes[second]).sum(0).mul_(counts)
-        cross = (jacobians[first] * coupling) @ jacobians[second].T
-        total.index_put_((places[first][:, None], places[second]), cross / (1 + (first == second)), accumulate=True)
-    return total + total.T
+        blocks = design.mechanism.parameter_blocks()
+        ends = list(accumulate(len(block.weight) for block in blocks))
+        index = torch.arange(ends[-1], device=counts.device)
+        place = {block: index[end - len(block.weight) : end] for block, end in zip(blocks, ends, strict=True)}
+        places = [torch.cat([place[term] for term, _ in terms]) for terms in design.regressors.values()]
+        jacobians = [torch.cat([features[:, rows] for _, features in terms]) for terms in design.regressors.values()]
+        for block, inputs, results in calls:
+            places += [place[block]] * len(results)
+            jacobians += block.jacobians(inputs[rows])
+        self.size, self.counts, self.slopes, self.places, self.jacobians = ends[-1], counts, slopes, places, jacobians
+        self._location = list(design.regressors).index("location")
+
+    def _coupling(self, first: int, second: int) -> Tensor:
+        return (self.slopes[first] * self.slopes[second]).sum(0).mul_(self.counts)
+
+    def curvature(self) -> Tensor:
+        """Return the curvature by the weights, summed over the rows."""
+        places, total = self.places, self.counts.new_zeros(self.size, self.size)
+        # The shorter Jacobian of each pair is the one to multiply by the rows' weights.
+        order = sorted(range(len(places)), key=lambda output: len(places[output]))
+        for first, second in combinations_with_replacement(order, 2):
+            cross = (self.jacobians[first] * self._coupling(first, second)) @ self.jacobians[second].T
+            total.index_put_((places[first][:, None], places[second]), cross / (1 + (first == second)), accumulate=True)
+        return total + total.T
+
+    def with_location(self) -> tuple[Tensor, Tensor]:
+        """Return each row's curvature by its location, and a (weights, rows) matrix of that by it and each weight."""
+        cross = self.counts.new_zeros(self.size, len(self.counts))
+        for output, (place, jacobian) in enumerate(zip(self.places, self.jacobians, strict=True)):
+            cross.index_add_(0, place, jacobian * self._coupling(output, self._location))
+        return self._coupling(self._location, self._location).nan_to_num(), cross
 
 
 def _block_leverage(block: ParameterBlock, inputs: Tensor) -> Tensor:

@@ -17,6 +17,7 @@ class Design:
 
     Attributes:
         inputs: The parents' standardised matrix.
+        slots: Each row's level effects, as a (parents, rows) matrix.
         blocks: The components that are not regressors: splines and cutpoints.
         regressors: For each regressor, its terms with their (weights, rows) features.
     """
@@ -24,6 +25,7 @@ class Design:
     def __init__(self, mechanism: RegressionMechanism, rows: Rows) -> None:
         self.mechanism, self.rows = mechanism, rows
         self.inputs = mechanism.inputs(rows.parents)[0].expand(-1, len(rows))
+        self.slots = self.inputs[:0] if mechanism.by_value is None else mechanism.by_value.grouping(rows.parents)
         self.blocks: dict[str, ParameterBlock] = {}
         self.regressors: dict[str, list[tuple[Term, Tensor]]] = {}
         for name, component in mechanism.components().items():
@@ -35,8 +37,11 @@ class Design:
 
     def outputs(self) -> dict[str, Any]:
         """Return what the mechanism builds its distribution from."""
-        functions = {name: block.function() for name, block in self.blocks.items()}
-        return functions | {name: self._predict(name) for name in self.regressors}
+        outputs = {name: block.function() for name, block in self.blocks.items()}
+        outputs |= {name: self._predict(name) for name in self.regressors}
+        if (effects := self.mechanism.by_value) is not None:
+            outputs["location"] = outputs["location"] + effects.weight.take(self.slots).sum(0)
+        return outputs
 
     def log_prob(self, outputs: dict[str, Any]) -> Tensor:
         return self.mechanism.distribution(self.rows.value.shape, **outputs).log_prob(self.rows.value)

@@ -14,7 +14,7 @@ from pyro_causalnf.mechanisms.scalar.regressor import Regressor
 from pyro_causalnf.mechanisms.scalar.stages import Link
 from pyro_causalnf.mechanisms.scalar.terms import Affine, Monomials, Term
 from pyro_causalnf.observations import Rows
-from pyro_causalnf.observations.rows import centre_and_spread
+from pyro_causalnf.observations.rows import MAX_DENSE_LEVELS, centre_and_spread
 from pyro_causalnf.observations.sampling import spread_rows
 
 __all__ = ["fit_exact"]
@@ -35,7 +35,7 @@ def fit_exact(domain: Domain, parents: Mapping[str, Domain], rows: Rows) -> Exac
         return None
     if any(len(rows.parents[name].unique()) < len(parent.levels) for name, parent in parents.items() if parent.levels):
         return None  # Nothing is certain of a level that these rows lack.
-    inputs, (centre, spread) = rows.inputs(parents), centre_and_spread(rows.value)
+    inputs, (centre, spread) = rows.inputs(parents, MAX_DENSE_LEVELS), centre_and_spread(rows.value)
     matrix, target = inputs(rows.parents)[0], (rows.value - centre) / spread
     most = min(max(_MAX_FEATURES, len(matrix) + 1), rows.total / _ROWS_PER_FEATURE)
     degrees = [degree for degree in range(1, _MAX_DEGREE + 1) if math.comb(len(matrix) + degree, degree) <= most]

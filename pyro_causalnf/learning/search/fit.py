@@ -9,12 +9,13 @@ from torch import Tensor
 
 from pyro_causalnf.learning.learner import Reduce
 from pyro_causalnf.learning.search.exact import fit_exact
-from pyro_causalnf.learning.search.levels import BINARY, fit_cumulative, fit_levels
+from pyro_causalnf.learning.search.levels import BINARY, fit_cumulative, fit_levels, tally
 from pyro_causalnf.learning.search.mean import with_corrected_mean
 from pyro_causalnf.learning.search.newton import maximise
 from pyro_causalnf.learning.search.numeric import fit_numeric
 from pyro_causalnf.learning.search.objective import in_blocks
 from pyro_causalnf.mechanisms import Domain, Mechanism
+from pyro_causalnf.mechanisms.scalar.frequencies import Frequencies
 from pyro_causalnf.mechanisms.scalar.inflated import Inflated
 from pyro_causalnf.mechanisms.scalar.regression import RegressionMechanism, Response, SearchedMechanism
 from pyro_causalnf.observations import Batches, Rows
@@ -59,6 +60,9 @@ def refit_mechanism(mechanism: Mechanism, batches: Batches, reduce: Reduce | Non
         batches: Gives all rows afresh on every call, in batches of any size.
         reduce: Sums a tensor over the processes that each hold some of the rows.
     """
+    if isinstance(mechanism, Frequencies):
+        counts = sum((tally(mechanism.domain, rows) for rows in batches()), torch.zeros_like(mechanism.counts))
+        mechanism.counts = counts if reduce is None else reduce(counts)
     for regression, response in cast(SearchedMechanism, mechanism).regressions():
         is_trainable, rows = regression.location.affine.weight.requires_grad, _responses(regression, response, batches)
         optimum = maximise(regression.requires_grad_(), rows, _REFIT_STEPS, _REFIT_TOLERANCE, reduce)

@@ -13,6 +13,7 @@ from pyro_causalnf.learning.learner import Learner, NodeTask, Reduce
 from pyro_causalnf.learning.search.fit import fit_mechanism, refit_mechanism
 from pyro_causalnf.mechanisms import Domain, Mechanism
 from pyro_causalnf.observations import Batches, Rows
+from pyro_causalnf.observations.rows import MAX_DENSE_LEVELS
 from pyro_causalnf.saving import saved_as
 
 __all__ = ["Search"]
@@ -50,6 +51,12 @@ class Search(Learner):
     def fit(
         self, tasks: Sequence[NodeTask], device: torch.device, progress: bool = False
     ) -> Generator[tuple[str, Mechanism], None, None]:
+        for task in tasks:
+            if task.parents and (count := len(task.domain.levels)) > MAX_DENSE_LEVELS:
+                raise ValueError(
+                    f"{task.name!r} has {count:,} levels, and a node with parents can have at most {MAX_DENSE_LEVELS}. "
+                    "Group its levels, or remove the edges into it. Effects of its children do not need those edges."
+                )
         jobs = (partial(_fit, task.name, task.domain, task.parents, task.rows(), task.seed, device) for task in tasks)
         with closing(run_on_cores(jobs, len(tasks), len(tasks[0].rows()), self.n_jobs)) as fitted:
             for name, mechanism in fitted:

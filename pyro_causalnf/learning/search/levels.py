@@ -6,15 +6,16 @@ import torch
 from torch import Tensor
 
 from pyro_causalnf.learning.search.candidate import Candidate
-from pyro_causalnf.learning.search.regression import fit_line
 from pyro_causalnf.mechanisms import Domain
 from pyro_causalnf.mechanisms.scalar.cumulative import Cumulative, Cutpoints
+from pyro_causalnf.mechanisms.scalar.frequencies import Frequencies
 from pyro_causalnf.mechanisms.scalar.regression import SearchedMechanism
 from pyro_causalnf.mechanisms.scalar.regressor import Regressor
 from pyro_causalnf.mechanisms.scalar.stepwise import Stepwise, stops_at
 from pyro_causalnf.observations import Rows
+from pyro_causalnf.observations.rows import MAX_DENSE_LEVELS
 
-__all__ = ["BINARY", "fit_cumulative", "fit_levels"]
+__all__ = ["BINARY", "fit_cumulative", "fit_levels", "tally"]
 
 BINARY = Domain("ordinal", levels=(0.0, 1.0))
 
@@ -30,6 +31,10 @@ def fit_levels(
 ) -> SearchedMechanism:
     """Fit a proportional-odds model where that is enough, and otherwise continuation-ratio logits."""
     count = len(domain.levels)
+    if count > MAX_DENSE_LEVELS and not parents:
+        frequencies = Frequencies(domain, tally(domain, rows))
+        frequencies.history = (("frequencies", rows.mean_log_density(frequencies)),)
+        return frequencies
     if count == 1 or (domain.kind == "categorical" and parents and count > 2):
         return _fit_stepwise(domain, parents, rows, generator)[0]
     candidate = fit_cumulative(domain, parents, rows, generator)
@@ -44,7 +49,7 @@ def fit_cumulative(
     domain: Domain, parents: Mapping[str, Domain], rows: Rows, generator: torch.Generator
 ) -> Candidate[Cumulative]:
     rows = rows.tallied()
-    frequencies = _frequencies(domain, rows)
+    frequencies = tally(domain, rows)
     # Half a row at each level keeps a level that these rows lack possible.
     cuts = ((frequencies + 0.5).cumsum(0)[:-1] / (frequencies + 0.5).sum()).logit()
     log_widths = cuts.diff().log()
@@ -54,7 +59,7 @@ def fit_cumulative(
     if not parents:
         return candidate
     for _ in range(2):
-        candidate = candidate.with_location(fit_line(candidate.location_problem()))
+        candidate = candidate.with_location(candidate.search.line(candidate.location_problem()))
     if frequencies.sum() - frequencies.max() < _MIN_EVENTS_FOR_CURVES:
         return candidate
     for _ in range(3):
@@ -67,7 +72,7 @@ def fit_cumulative(
 def _fit_stepwise(
     domain: Domain, parents: Mapping[str, Domain], rows: Rows, generator: torch.Generator
 ) -> tuple[Stepwise, float]:
-    frequencies = _frequencies(domain, rows)
+    frequencies = tally(domain, rows)
     # Unordered levels go by frequency, which no renaming changes.
     order = frequencies.argsort(descending=True, stable=True)
     ranks = order.argsort() if domain.kind == "categorical" else order.sort().values
@@ -84,5 +89,6 @@ def _fit_stepwise(
     return stepwise, score
 
 
-def _frequencies(domain: Domain, rows: Rows) -> Tensor:
+def tally(domain: Domain, rows: Rows) -> Tensor:
+    """Count the rows at each level."""
     return domain.codes(rows.value).bincount(rows.counts, minlength=len(domain.levels))

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from pyro_causalnf.learning.learner import Reduce
-from pyro_causalnf.learning.search.curvature import curvature
+from pyro_causalnf.learning.search.bordered import Curvature
+from pyro_causalnf.learning.search.curvature import Linearisation
 from pyro_causalnf.learning.search.design import Design
 from pyro_causalnf.mechanisms.scalar.regression import RegressionMechanism
 from pyro_causalnf.observations import Batches, Rows
@@ -32,36 +33,47 @@ class Objective:
         self.kept = list(self._designs()) if isinstance(rows, Rows) else []
         self.reduce = reduce
         blocks = mechanism.parameter_blocks()
-        self.weights = [block.weight for block in blocks]
+        self.parameters = [block.weight for block in blocks]
         self.precision = torch.cat([block.precision for block in blocks])
         self.num_rows = 0.0
+
+    def weights(self) -> Tensor:
+        return self.mechanism.weights()
+
+    def move(self, weights: Tensor) -> None:
+        self.mechanism.set_weights(weights)
+
+    def chain(self, gradient: Tensor) -> Tensor:
+        """Turn a gradient by the mechanism's parameters into one by `weights()`."""
+        return gradient
 
     def log_prior(self, weights: Tensor) -> float:
         return -float(self.precision @ weights.square()) / 2
 
     def at(self, weights: Tensor) -> tuple[float, Tensor]:
         """Move the mechanism to `weights`, and return the objective and its gradient."""
-        self.mechanism.set_weights(weights)
-        sums = self._sum(self._first_order, len(weights) + 2)
-        self.num_rows, log_density, *gradient = sums.tolist()
-        value = log_density + self.log_prior(weights) if math.isfinite(log_density + sum(gradient)) else -math.inf
-        return value, sums[2:] - self.precision * weights
+        self.move(weights)
+        sums = self._sum(self._first_order, sum(map(len, self.parameters)) + 2)
+        self.num_rows, log_density = sums[:2].tolist()
+        value = log_density + self.log_prior(weights) if math.isfinite(sums.sum()) else -math.inf
+        return value, self.chain(sums[2:]) - self.precision * weights
 
-    def curvature(self, sampler: torch.Generator | None) -> Tensor:
+    def curvature(self, sampler: torch.Generator | None) -> Curvature:
         """With a `sampler`, estimate the curvature from some of the kept rows if they are many."""
         size, num_kept = len(self.precision), sum(len(design.rows) for design in self.kept)
         share = max(_SAMPLED_ROWS, _SAMPLED_ROWS_PER_WEIGHT * size) / max(num_kept, 1)
 
         def of_rows(design: Design) -> Tensor:
-            return curvature(design, None if sampler is None or share > 0.5 else (share * len(design.rows), sampler))
+            sample = None if sampler is None or share > 0.5 else (share * len(design.rows), sampler)
+            return Linearisation(design, sample).curvature()
 
-        return self._sum(of_rows, size, size).nan_to_num() + self.precision.diag()
+        return Curvature.plain(self._sum(of_rows, size, size).nan_to_num() + self.precision.diag())
 
     @torch.enable_grad()
     def _first_order(self, design: Design) -> Tensor:
         counts = design.rows.counts
         total = counts @ design.log_prob(design.outputs())
-        gradients = torch.autograd.grad(total, self.weights, materialize_grads=True)
+        gradients = torch.autograd.grad(total, self.parameters, materialize_grads=True)
         return torch.cat([counts.sum()[None], total.detach()[None], *gradients])
 
     def _sum(self, of_rows: Callable[[Design], Tensor], *shape: int) -> Tensor:

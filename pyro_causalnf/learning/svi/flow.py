@@ -18,6 +18,7 @@ from pyro_causalnf.learning.svi.likelihood import Likelihood
 from pyro_causalnf.learning.svi.loop import Loss, check_settings
 from pyro_causalnf.mechanisms import Mechanism
 from pyro_causalnf.observations import Batches
+from pyro_causalnf.observations.rows import MAX_DENSE_LEVELS
 from pyro_causalnf.observations.sampling import spread_rows
 from pyro_causalnf.saving import saved_as
 from pyro_causalnf.seeding import seeded
@@ -81,6 +82,12 @@ class Flow(Learner):
             for task in sorted(tasks, key=lambda task: task.name):
                 if any(domain.shape for domain in (task.domain, *task.parents.values())):
                     raise ValueError(f"Flow takes one number per row, but {task.name!r} or a parent of it has a shape.")
+                for name, domain in {task.name: task.domain, **task.parents}.items():
+                    if len(domain.levels) > MAX_DENSE_LEVELS:
+                        raise ValueError(
+                            f"{name!r} has {len(domain.levels):,} levels, and Flow takes at most {MAX_DENSE_LEVELS}. "
+                            "Group its levels, or leave it and its children to the default learner."
+                        )
                 with seeded(task.seed):
                     rows = task.rows().to("cpu")
                     mechanism, own = untrained(task.domain, task.parents, rows[rows.counts > 0], self.hidden, bins)

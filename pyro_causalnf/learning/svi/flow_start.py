@@ -16,7 +16,7 @@ from pyro_causalnf.mechanisms import Domain, Mechanism
 from pyro_causalnf.mechanisms.scalar.inflated import Inflated
 from pyro_causalnf.mechanisms.scalar.inputs import Inputs
 from pyro_causalnf.observations import Rows
-from pyro_causalnf.observations.rows import centre_and_spread
+from pyro_causalnf.observations.rows import MAX_DENSE_LEVELS, centre_and_spread
 from pyro_causalnf.seeding import normal, uniform
 
 __all__ = ["MOST_ROWS", "Start", "flow_nodes", "is_determined", "untrained"]
@@ -100,7 +100,7 @@ def _sample(rows: Rows) -> Rows:
 
 def _start(domain: Domain, parents: Mapping[str, Domain], rows: Rows, hidden: Sequence[int], bins: int) -> Start:
     kept, held = split_rows(len(rows))
-    inputs = rows.inputs(dict(sorted(parents.items())))
+    inputs = rows.inputs(dict(sorted(parents.items())), MAX_DENSE_LEVELS)
     rows = rows[torch.cat([kept, held])]
     matrix = inputs(rows.parents)[0].expand(-1, len(rows))
     mechanism: FlowNode

@@ -60,4 +60,4 @@ class Cumulative(RegressionMechanism):
         return over_levels(logits, self.domain, batch_shape)
 
     def describe(self) -> str:
-        return f"{self.location.describe()} logit" if self.parents else "frequencies"
+        return f"{self.describe_location()} logit" if self.parents else "frequencies"

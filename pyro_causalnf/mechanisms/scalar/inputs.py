@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from itertools import accumulate
 
 import torch
 from torch import Tensor, nn
@@ -9,7 +10,9 @@ from torch import Tensor, nn
 from pyro_causalnf.mechanisms.scalar.distribution import converted
 from pyro_causalnf.saving import saved_as
 
-__all__ = ["Inputs", "Reader"]
+__all__ = ["LEFT_OUT", "Inputs", "Reader"]
+
+LEFT_OUT = -1
 
 Reader = Callable[[Mapping[str, Tensor]], tuple[Tensor, torch.Size]]
 
@@ -20,7 +23,7 @@ class Inputs(nn.Module):
 
     Args:
         parents: The parents' names.
-        num_levels: Per parent, its number of unordered levels, or 0 for a number.
+        num_levels: Per parent, its number of unordered levels, 0 for a number, or `LEFT_OUT` if it gives no input.
         centre: Per input, what to subtract.
         spread: Per input, what to divide by.
         low: Per standardised input, where the bulk of the data starts.
@@ -55,6 +58,11 @@ class Inputs(nn.Module):
         """Return `forward` as a plain function, which is cheaper to call than a module."""
         return partial(_standardised, self.parents, self.num_levels, self.centre, self.spread)
 
+    def places(self) -> dict[str, int]:
+        """Return the position of each parent's first input."""
+        widths = (max(count or 1, 0) for count in self.num_levels)
+        return dict(zip(self.parents, accumulate(widths, initial=0), strict=False))
+
     def confine(self, inputs: Tensor) -> Tensor:
         """Move each input to the nearest point of the bulk of the data."""
         return inputs.clamp(self.low, self.high)
@@ -80,4 +88,4 @@ def _standardised(
 
 
 def _indicators(codes: Tensor, count: int) -> Tensor:
-    return (codes == torch.arange(count, device=codes.device).view(-1, *[1] * codes.dim())).to(codes.dtype)
+    return (codes == torch.arange(max(count, 0), device=codes.device)[(..., *[None] * codes.dim())]).to(codes.dtype)

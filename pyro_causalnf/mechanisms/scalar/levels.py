@@ -48,7 +48,8 @@ class Levels(ScalarDistribution):
         return self.domain.codes(self.cast(value))
 
     def log_prob(self, value: Tensor) -> Tensor:
-        impossible = ~self.support.check(self.cast(value))
+        value = self.cast(value)
+        impossible = value.isnan() if self.domain.is_open else ~self.support.check(value)
         return _pick(self.logits, self.codes(value)).masked_fill(impossible, -math.inf)
 
 
@@ -118,4 +119,6 @@ class _OneOf(constraints.Constraint):
 
 
 def _pick(table: Tensor, codes: Tensor) -> Tensor:
+    if table.dim() == 1:
+        return table.take(codes)
     return table.expand(*codes.shape, -1).gather(-1, codes[..., None])[..., 0]

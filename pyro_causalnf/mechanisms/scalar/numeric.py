@@ -201,4 +201,4 @@ class Numeric(RegressionMechanism):
             "learnt noise shape": self.shape is not None,
             "varying shape": self.has_varying_shape,
         }
-        return ", ".join([self.location.describe()] * bool(self.parents) + [name for name in traits if traits[name]])
+        return ", ".join([self.describe_location()] * bool(self.parents) + [name for name in traits if traits[name]])

@@ -14,6 +14,7 @@ from pyro_causalnf.mechanisms.domain import Domain
 from pyro_causalnf.mechanisms.memo import until_changed
 from pyro_causalnf.mechanisms.scalar.block import ParameterBlock
 from pyro_causalnf.mechanisms.scalar.inputs import Inputs, Reader
+from pyro_causalnf.mechanisms.scalar.level_effects import LevelEffects
 from pyro_causalnf.mechanisms.scalar.regressor import Regressor
 from pyro_causalnf.mechanisms.scalar.terms import Function
 
@@ -39,22 +40,27 @@ class RegressionMechanism(SearchedMechanism):
 
     Attributes:
         location: The function of the parents that shifts the node's latent number.
-        posterior_root: R such that R R' is the Laplace covariance of all weights, in the order of `weights()`.
+        by_value: Level effects that add to the location, if any parent has them.
+        posterior_root: R such that R R' is the Laplace covariance of any level effects and then of `weights()`.
     """
 
+    saved_attributes = (*BuiltInMechanism.saved_attributes, "by_value")
     posterior_root: Tensor | None
 
     def __init__(self, inputs: Inputs, domain: Domain, location: Regressor, posterior_root: Tensor | None) -> None:
         super().__init__(inputs.parents, domain)
         self.inputs = inputs
         self.location = location
+        self.by_value: LevelEffects | None = None
         self.register_buffer("posterior_root", posterior_root)
 
     def forward(self, values: Mapping[str, Tensor]) -> Any:
         read, functions, fixed = _prepared(self)
         inputs, batch_shape = read(values)
-        varying = {name: function(view(inputs)).view(batch_shape) for name, view, function in functions}
-        return self.distribution(batch_shape, **fixed, **varying)
+        outputs = fixed | {name: function(view(inputs)).view(batch_shape) for name, view, function in functions}
+        if self.by_value is not None:
+            outputs["location"] = (outputs["location"] + self.by_value(values)).expand(batch_shape)
+        return self.distribution(batch_shape, **outputs)
 
     @abstractmethod
     def distribution(self, batch_shape: torch.Size, *outputs: Any, **named_outputs: Any) -> TorchDistribution:
@@ -62,6 +68,11 @@ class RegressionMechanism(SearchedMechanism):
 
     def regressions(self) -> Iterator[Regression]:
         yield self, lambda parents, value: value
+
+    def describe_location(self) -> str:
+        """Name the location's form, such as "linear + effect per firm"."""
+        grouped = () if self.by_value is None else self.by_value.grouping.parents
+        return " + ".join([self.location.describe(), *(f"effect per {parent}" for parent in grouped)])
 
     def components(self) -> dict[str, Regressor | ParameterBlock]:
         """Return the members that hold weights, by name."""
@@ -81,7 +92,7 @@ class RegressionMechanism(SearchedMechanism):
         ]
 
     def weights(self) -> Tensor:
-        """Return a copy of all weights as one vector."""
+        """Return a copy of the blocks' weights as one vector."""
         return parameters_to_vector(block.weight for block in self.parameter_blocks()).detach()
 
     def set_weights(self, weights: Tensor) -> None:

@@ -51,7 +51,7 @@ class Stepwise(SearchedMechanism):
         return ((step, partial(stops_at, self.domain, self.ranks, rank)) for rank, step in enumerate(self.steps))
 
     def describe(self) -> str:
-        forms = dict.fromkeys(step.location.describe() for step in self.steps)
+        forms = dict.fromkeys(step.describe_location() for step in self.steps)
         return f"a logit per level ({', '.join(list(forms)[:3])})" if forms else "constant"
 
 

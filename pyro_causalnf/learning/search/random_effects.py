@@ -1,0 +1,201 @@
+"""Choosing the parents that get an effect per value beside the smooth function, and how far to shrink those effects."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pyro_causalnf.learning.search.bordered import Curvature, LevelGram, level_sums
+from pyro_causalnf.learning.search.mundlak import MEANS_PRECISION, input_moments, level_means
+from pyro_causalnf.learning.search.regression import Fit, FunctionSearch, Problem, fit_line
+from pyro_causalnf.mechanisms.scalar.inputs import LEFT_OUT, Inputs
+from pyro_causalnf.mechanisms.scalar.level_effects import Grouping, LevelEffects
+from pyro_causalnf.mechanisms.scalar.terms import Affine
+from pyro_causalnf.observations import Rows
+from pyro_causalnf.observations.order import hashed
+
+__all__ = ["LocationSearch", "MixedFit"]
+
+_LEAST_EVIDENCE = 4.0  # nats of marginal likelihood; a parent with no such effects reaches it about once in 500
+_ROWS_PER_CODE = 4  # whole numbers that repeat this often are codes, even if all the rows at each are alike
+_PRIOR_ROWS = 10  # steady a level's own noise variance
+_MAX_ROUNDS, _TOLERANCE = 30, 0.02  # of the fixed point for the variances, and for the change in their logs
+_LEAST_LEVELS_FOR_CURVE = 8  # a few per weight of the simplest curve
+_MANY_LEVELS = 100  # with fewer, effects that cannot be seen move no slope by much
+
+
+@dataclass(frozen=True, kw_only=True)
+class MixedFit(Fit):
+    """A smooth function with level effects. Its `prediction` and `dof` count both."""
+
+    smooth: Fit
+    effects: LevelEffects
+
+
+class _Parents:
+    """The parents that could have level effects on some rows."""
+
+    def __init__(self, inputs: Inputs, rows: Rows) -> None:
+        self.rows, self.places = rows, inputs.places()
+        kinds = dict(zip(inputs.parents, inputs.num_levels, strict=True))
+        self.required = [name for name, kind in kinds.items() if kind == LEFT_OUT]
+        self.optional: dict[str, tuple[Grouping, Tensor]] = {}
+        for name in (name for name, kind in kinds.items() if not kind):
+            values = torch.from_numpy(np.unique(rows.parents[name].numpy()))
+            # A line already fits two values.
+            if 2 < len(values) <= 0.75 * rows.total:
+                grouping = Grouping.of({name: values})
+                if self._repeats(values, slots := torch.searchsorted(values, rows.parents[name].contiguous())):
+                    self.optional[name] = grouping, slots[None]
+
+    @cached_property
+    def _keys(self) -> Tensor:
+        columns = (self.rows.value, *self.rows.parents.values())
+        return hashed([column.contiguous().view(torch.int64) for column in columns])
+
+    def _repeats(self, values: Tensor, slots: Tensor) -> bool:
+        """Whether most rows share their value with another row that is no mere copy."""
+        if _ROWS_PER_CODE * len(values) <= self.rows.total and not values.frac().any():
+            return True
+        one_key = self._keys.new_zeros(len(values)).scatter_reduce(0, slots, self._keys, "amax", include_self=False)
+        is_varied = slots.bincount((self._keys != one_key[slots]).double()) > 0
+        return bool(self.rows.counts[is_varied[slots]].sum() > self.rows.total / 2)
+
+
+class LocationSearch:
+    """A `FunctionSearch` with random intercepts for the parents whose values the smooth function leaves unexplained.
+
+    The two are fitted by backfitting. A category with too many levels for an input each always has them.
+    """
+
+    def __init__(self, smooth: FunctionSearch, parents: _Parents, chosen: Sequence[str]) -> None:
+        self.smooth, self.generator = smooth, smooth.generator
+        self.parents, self.chosen = parents, list(chosen)
+
+    @classmethod
+    def of(cls, inputs: Inputs, rows: Rows, generator: torch.Generator) -> "LocationSearch":
+        parents = _Parents(inputs, rows)
+        return cls(FunctionSearch(generator), parents, parents.required)
+
+    def restarted(self) -> "LocationSearch":
+        """Return a search on the same inputs, with no networks yet."""
+        return LocationSearch(self.smooth.restarted(), self.parents, self.chosen)
+
+    def line(self, problem: Problem) -> Fit:
+        """Fit the simplest form."""
+        line = fit_line(problem)
+        return self._with_effects(problem, line) if self.chosen else line
+
+    def fit(self, problem: Problem, networks: bool = True) -> Fit:
+        fit = self._backfit(problem, networks) if self.chosen else self.smooth.fit(problem, networks)
+        if not self._choose_another(problem, fit):
+            return fit
+        smooth = fit.smooth if isinstance(fit, MixedFit) else fit
+        while self._choose_another(problem, self._with_effects(problem, smooth)):
+            pass
+        # The networks have bent towards the effects.
+        self.smooth = self.smooth.restarted()
+        return self._backfit(problem, networks)
+
+    def _choose_another(self, problem: Problem, fit: Fit) -> bool:
+        """Add the parent whose values the residuals depend on most clearly, if there is one."""
+        if not (others := [name for name in self.parents.optional if name not in self.chosen]):
+            return False
+        weight = problem.weight / problem.variance(problem.squared_error(fit.prediction), fit.dof)
+        scores, counts = weight * (problem.target - fit.prediction), self.parents.rows.counts
+        per_row = torch.stack([scores, weight, scores.square() / counts, counts])
+        evidence = {name: _evidence(*self.parents.optional[name], per_row, problem.inputs) for name in others}
+        best = max(others, key=evidence.__getitem__)
+        if is_called_for := evidence[best] > _LEAST_EVIDENCE + math.log(len(self.parents.optional)):
+            self.chosen.append(best)
+        return is_called_for
+
+    def _backfit(self, problem: Problem, networks: bool) -> MixedFit:
+        line = fit_line(problem)
+        mixed = self._with_effects(problem, line)
+        # Level effects would take in a curve of their own parent, which must stay smooth to serve unseen values.
+        if curves := [curve for name in self.chosen if (curve := self._curve(problem, mixed, name)) is not None]:
+            mixed = self._with_effects(replace(problem, target=problem.target - sum(curves)), line)
+        target = problem.target - (mixed.prediction - mixed.smooth.prediction)
+        rest = replace(problem, target=target, num_rows=max(problem.num_rows - (mixed.dof - line.dof), 1))
+        return self._with_effects(problem, self.smooth.fit(rest, networks))
+
+    def _curve(self, problem: Problem, mixed: MixedFit, name: str) -> Tensor | None:
+        """Return, on the rows, any curve in a parent's value that its effects follow. Each level counts as a row."""
+        if name not in self.parents.optional:
+            return None
+        (grouping, slots), effects = self.parents.optional[name], mixed.effects
+        if (size := len(grouping.values) - 1) < _LEAST_LEVELS_FOR_CURVE:
+            return None
+        per_row = torch.stack([problem.target - mixed.prediction, problem.inputs[self.parents.places[name]]])
+        weight = level_sums(slots, size, problem.weight[None])[:, 0]
+        residual, value = level_sums(slots, size, per_row * problem.weight).T / weight
+        unshrunk = effects.grouping.by_parent(effects.weight.detach())[name][:-1] + residual
+        variance = effects.variance[self.chosen.index(name)] + effects.noise_variance * problem.weight.mean() / weight
+        curve = FunctionSearch(self.generator).fit(Problem(value[None], unshrunk, 1 / variance, size), networks=False)
+        return curve.prediction[slots[0]] if len(curve.terms) > 1 else None
+
+    def _with_effects(self, problem: Problem, fit: Fit) -> MixedFit:
+        """Fit the effects together with the fit's slopes, and their variances by the marginal likelihood."""
+        rows, line = self.parents.rows, fit.terms[0]
+        grouping = Grouping.of({name: rows.parents[name] for name in self.chosen})
+        slots, size = grouping(rows.parents), len(grouping.values)
+        means = level_means(grouping, input_moments(slots, size, problem.inputs, rows.counts))
+        features = torch.cat([line.features(problem.inputs), means[slots].sum(0).T])
+        weighted, residual = features * problem.weight, problem.target - fit.prediction
+        dense, border = weighted @ features.T, level_sums(slots, size, weighted)
+        gram, vague = LevelGram.of(slots, size, problem.weight), means.new_full(means.shape[1:], MEANS_PRECISION)
+        precision, pull = torch.cat([line.precision, vague]), torch.cat([line.precision * line.weight, 0 * vague])
+        moments = weighted @ residual, level_sums(slots, size, (problem.weight * residual)[None])[:, 0]
+
+        def per_parent(per_slot: Tensor) -> Tensor:
+            return torch.stack([own.sum() for own in grouping.by_parent(per_slot).values()])
+
+        noise = problem.variance(problem.squared_error(fit.prediction), fit.dof)
+        variance = residual.new_full([len(slots)], noise * problem.num_rows / float(problem.weight.sum()))
+        for _ in range(_MAX_ROUNDS):
+            penalty = noise / grouping.per_slot(variance)
+            system = Curvature.bordered(dense + (noise * precision).diag(), border, gram, penalty)
+            right = torch.cat([moments[0] - noise * pull, moments[1]])
+            slopes, deviations = system.solve(right[:, None])[:, 0].split([len(dense), size])
+            prediction = fit.prediction + slopes @ features + deviations[slots].sum(0)
+            spread = 1 / (gram.diagonal + penalty) + (system.response @ system.root()).square().sum(1)
+            level_dof = per_parent(1 - penalty * spread).clamp(min=1e-3)
+            dof = fit.dof + len(vague) + float(level_dof.sum())
+            noise = problem.variance(problem.squared_error(prediction), dof)
+            # MacKay's update, floored at its own standard error: the rows cannot show that the effects are smaller.
+            least = noise * (2 / per_parent(gram.diagonal.square())).sqrt()
+            variance, before = (per_parent(deviations.square()) / level_dof).maximum(least), variance
+            if (variance / before).log().abs().max() < _TOLERANCE:
+                break
+
+        change, mean_slopes = slopes.split([len(line.weight), len(vague)])
+        terms = [Affine(line.weight + change, line.precision), *fit.terms[1:]]
+        smooth = replace(fit, terms=terms, prediction=fit.prediction + change @ features[: len(change)])
+        row_noise = noise * problem.num_rows / float(problem.weight.sum())
+        effects = LevelEffects(grouping, means @ mean_slopes + deviations, variance, row_noise)
+        return MixedFit(terms, prediction, dof, smooth=smooth, effects=effects)
+
+
+def _evidence(grouping: Grouping, slots: Tensor, per_row: Tensor, inputs: Tensor) -> float:
+    """Approximate the nats that level effects would add, from each row's score, weight, squared score and count."""
+    size = len(grouping.values)
+    scores, weight, squares, counts = level_sums(slots, size, per_row).T
+    # Only products of different rows count, so that neither an outlier nor a noisy level passes for an effect.
+    weight = weight.lerp(squares, counts / (counts + _PRIOR_ROWS))
+    information = torch.logspace(-3, 3, 25).to(weight)[:, None] / weight.mean() * weight
+    gains = (1 + (scores.square() - squares) / weight).nan_to_num(0) * information / (1 + information)
+    gain = float((gains - information.log1p()).sum(1).max()) / 2
+    # Effects too small to see one by one still bias the slope of an input whose means they follow.
+    if size > _MANY_LEVELS:
+        means = level_means(grouping, input_moments(slots, size, inputs, per_row[3]))
+        if means.shape[1]:
+            gain += max(
+                float(((scores @ means).square() / (weight @ means.square())).max()) / 2 - 1 - math.log(means.shape[1]),
+                0,
+            )
+    return gain
