@@ -16,6 +16,7 @@ def inference_data(
     dims: Mapping[str, Sequence[str]],
     coords: Mapping[str, Any],
     labels: Mapping[str, Iterable[object]] | None = None,
+    has_chains: bool = False,
 ) -> Any:
     """Return an `InferenceData` under ArviZ 0.23, and a `DataTree` under ArviZ 1. Both can be written to netCDF.
 
@@ -25,6 +26,7 @@ def inference_data(
         dims: The names of each variable's other axes.
         coords: The labels along some of those axes. The rest are numbered.
         labels: What the codes of some variables stand for.
+        has_chains: The arrays have an axis of chains before that of the draws.
     """
     import arviz
     import xarray
@@ -38,7 +40,7 @@ def inference_data(
         for name, array in variables.items():
             axes = [dim_names[dim] for dim in dims[name]]
             if group != "observed_data":
-                axes, array = ["chain", "draw", *axes], array[None]
+                axes, array = ["chain", "draw", *axes], array if has_chains else array[None]
             meanings = {"labels": list(map(str, labels[name]))} if labels and name in labels else {}
             arrays[names[name]] = (axes, array, {"long_name": name, **meanings})
         dataset = xarray.Dataset(arrays)

@@ -5,11 +5,12 @@ Comparing runs sees that through `.item()`, NumPy, in-place writes and control f
 """
 
 from collections.abc import Container, Iterator
+from itertools import takewhile
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributions import Distribution
+from torch.distributions import Distribution, Normal
 
 from pyro_causalnf.errors import listing
 from pyro_causalnf.handlers.factual import FactualRun, SiteValue
@@ -19,9 +20,11 @@ from pyro_causalnf.noise.wrappers import innermost, unwrapped
 __all__ = ["changed_entries", "draws_of", "extremes", "halves", "require_independence"]
 
 # The least and the greatest of this many draws lie 3.6 standard deviations out, and hold a level of chance 0.002.
-_DRAWS = 4096
+_DRAWS, _EXTREME = 4096, 3.6
 # Plain draws meet what neither extreme does, such as a window or a contrast between entries.
 _PLAIN_DRAWS = 2
+# Each site that an error message could blame takes a run of the model.
+_MOST_SUSPECTS = 12
 # A site with more levels is taken to be a count, for which the extremes suffice.
 _MOST_LEVELS = 64
 
@@ -33,7 +36,10 @@ def draws_of(site: SiteValue, least: int = 2) -> Tensor:
 
 def extremes(site: SiteValue) -> tuple[Tensor, Tensor]:
     """Return an unusually low and an unusually high value of a site."""
-    draws, inner = draws_of(site), innermost(site.distribution)
+    inner = innermost(site.distribution)
+    if isinstance(inner, Normal) and inner.loc.shape == site.value.shape:
+        return inner.loc.add(inner.scale, alpha=-_EXTREME), inner.loc.add(inner.scale, alpha=_EXTREME)
+    draws = draws_of(site)
     if not inner.event_shape:
         return draws.amin(0), draws.amax(0)
     # The entries of a simplex or a matrix belong together, so whole draws are ranked along a random direction.
@@ -65,6 +71,8 @@ def require_independence(run: FactualRun) -> None:
 
     def first_change(guess: dict[str, Tensor]) -> str | None:
         other = run.rerun(guess)
+        if other.is_complete and not run.latent.keys() <= other.seen.keys():
+            _require_sampled_again(run)
         found = _likelihoods(other, points, certain)
         names = {**expected, **found} if other.is_complete else found
         return next((name for name in names if _differ(expected.get(name), found.get(name))), None)
@@ -77,11 +85,21 @@ def require_independence(run: FactualRun) -> None:
             )
         for guess in _trials(run):
             if name := first_change(guess):
-                causes = [site for site in guess if first_change({site: guess[site]}) == name] or list(guess)
-                raise ValueError(_complaint(run, name, causes))
+                earlier = [site for site in takewhile(name.__ne__, map(str, run.seen)) if site in guess] or list(guess)
+                causes = [site for site in earlier[-_MOST_SUSPECTS:] if first_change({site: guess[site]}) == name]
+                raise ValueError(_complaint(run, name, causes or earlier))
     for name in points:
         distribution, value, _ = run.evidence[name]
         require_possible(f"The data for {name!r} holds", value, support_of(distribution))
+
+
+def _require_sampled_again(run: FactualRun) -> None:
+    seen = run.rerun({}).seen
+    if kept := [name for name in run.latent if name not in seen]:
+        raise ValueError(
+            f"The model does not sample {listing(kept)} again when it is rerun. A PyroModule keeps its samples until "
+            "its outermost call ends, so call the query from outside the module."
+        )
 
 
 def _trials(run: FactualRun) -> Iterator[dict[str, Tensor]]:
@@ -153,6 +171,6 @@ def _complaint(run: FactualRun, name: str, causes: list[str]) -> str:
     what = "masked entries of " if all(cause in run.sites for cause in causes) else ""
     why = f" Its data do not single out one value of {listing(causes)}." if name in run.equations else ""
     return (
-        f"Site {name!r} depends on {what}{listing(causes)}, for which there is no data.{why} Add it, or pass "
-        "posterior samples with Predictive(model, posterior_samples)."
+        f"Site {name!r} depends on {what}{listing(causes)}, for which there is no data.{why} Add it, or give "
+        "cnf.counterfactual a guide= or posterior_samples=. For discrete sites, wrap the model in config_enumerate."
     )

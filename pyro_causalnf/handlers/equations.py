@@ -17,7 +17,7 @@ from pyro_causalnf.handlers.factual import FactualRun, SiteValue
 from pyro_causalnf.interventions import require_possible, support_of
 from pyro_causalnf.noise.wrappers import innermost
 
-__all__ = ["require_consistency", "solved"]
+__all__ = ["agrees", "require_consistency", "solved"]
 
 # Where to look for a root, in standard deviations of the prior from its median. A function must be monotone on these.
 _GRID = (-1e6, -1e3, -30, -8, *(quarter / 4 for quarter in range(-16, 17)), 8, 30, 1e3, 1e6)
@@ -44,15 +44,16 @@ def solved(run: FactualRun) -> FactualRun:
 def require_consistency(run: FactualRun) -> None:
     """Raise if the data at a deterministic site are not what the model computes from the other data."""
     for name, (delta, value, _) in run.equations.items():
-        if name not in run.stored and not (agrees := _agrees(delta.v, value)).all():
-            given, computed = (x.expand(agrees.shape)[~agrees][0].item() for x in (value, delta.v))
+        if name not in run.stored and not (holds := agrees(delta.v, value)).all():
+            given, computed = (x.expand(holds.shape)[~holds][0].item() for x in (value, delta.v))
             raise ValueError(
                 f"The data for {name!r} holds {given:g}, but the site is deterministic and the other data make it "
                 f"{computed:g}. Leave it out of the data, or give it noise."
             )
 
 
-def _agrees(computed: Tensor, given: Tensor) -> Tensor:
+def agrees(computed: Tensor, given: Tensor) -> Tensor:
+    """Mark the entries at which data are what the model computes, up to rounding."""
     if not computed.is_floating_point():
         return computed == given
     size = given.detach().double().abs()
@@ -110,7 +111,7 @@ class _Equation:
         return torch.where(self.entries, values, 0).sum_to_size(self.aligned).reshape(self.start.shape)
 
     def misses(self, guess: Tensor) -> Tensor:
-        return self.total(~_agrees(self(guess), self.target)) > 0
+        return self.total(~agrees(self(guess), self.target)) > 0
 
     def solution(self) -> SiteValue:
         with torch.no_grad():
@@ -189,7 +190,7 @@ class _Equation:
     def _refuse(self, reason: str) -> NoReturn:
         raise ValueError(
             f"Cannot recover {self.unknown!r} from the data for {self.name!r}: {reason}. Add data for "
-            f"{self.unknown!r}, or pass posterior samples with Predictive(model, posterior_samples)."
+            f"{self.unknown!r}, or give cnf.counterfactual a guide= or posterior_samples=."
         )
 
 

@@ -1,6 +1,5 @@
 """One run of a model at the data, unseen by outer handlers."""
 
-import random
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -14,14 +13,16 @@ from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 from torch.distributions import AffineTransform, Categorical, Distribution, Independent, constraints
 
+from pyro_causalnf.handlers.deterministic import computed_value
 from pyro_causalnf.handlers.messengers import SiteHandler
+from pyro_causalnf.handlers.randomness import RandomnessWatch
 from pyro_causalnf.handlers.site import SITE, Message, Site, wide_dims
 from pyro_causalnf.handlers.sources import FactualSite, UnscoredSite
 from pyro_causalnf.handlers.stack import PARENTS, supplied_value
 from pyro_causalnf.interventions import as_tensor, broadcast, moves_with_parents, require_possible, support_of
 from pyro_causalnf.noise.wrappers import representative
 
-__all__ = ["FactualRun", "Query", "SiteValue"]
+__all__ = ["DrawShapeError", "FactualRun", "Query", "SiteValue"]
 
 
 class SiteValue(NamedTuple):
@@ -39,16 +40,26 @@ class Query:
     Attributes:
         model: The model, with its arguments.
         data: The user's values by site.
-        mask: The mask of the handlers around the query.
-        solved: Latent sites, as far as data at deterministic sites determine them.
+        posterior: One draw of latent sites, from a guide or from samples.
         subsamples: The indices of each plate.
+        mask: The mask of the handlers around the query.
+        solved: Latent sites, as far as they have been solved for or enumerated.
     """
 
     model: Callable[[], Any]
     data: Mapping[str, Any]
+    posterior: dict[str, Tensor] = field(default_factory=dict)
+    subsamples: dict[str, Tensor] = field(default_factory=dict)
     mask: Any = None
     solved: dict[str, SiteValue] = field(default_factory=dict)
-    subsamples: dict[str, Tensor] = field(default_factory=dict)
+
+    def supplied(self, name: str, replayed: bool = True) -> Any:
+        """Return the value that the posterior or an enclosing handler holds for a site, or None."""
+        return self.posterior[name] if name in self.posterior else supplied_value(name, replayed)
+
+
+class DrawShapeError(ValueError):
+    """A draw from the posterior does not have its site's shape."""
 
 
 class _Stop(Exception):
@@ -60,55 +71,64 @@ class FactualRun(SiteHandler):
 
     Args:
         query: The model and the data.
-        guess: Gives a value to a site that has none, from its name and distribution. The default draws from the prior.
+        guesses: In a rerun, values for latent sites. Others are drawn from their prior.
+        skipped: In a rerun, the values of sites that need no second look.
         until: A deterministic site at which to stop.
 
     Attributes:
         sites: The sites with a value to abduct from.
         observed: The names of those that have data, in some entries at least.
         latent: The sites with entries that were guessed.
+        marked: The names of those that ask for enumeration.
         evidence: The sites and factors whose likelihood must not depend on a guess.
         equations: The deterministic sites that have data. Their Delta holds what the model computed.
         stored: The names of those whose data come from an outer handler, and so may be out of date.
+        overruled: The data at sites that an inner `do` sets.
         reparametrised: The sites whose data a reparametriser moved to other sites.
         units: The sizes of the batch dimensions that the data added. Each position along them is a unit.
         is_random: Whether the model drew random numbers outside its sites.
     """
 
     def __init__(
-        self, query: Query, guess: Callable[[str, Any], Tensor] | None = None, until: str | None = None
+        self,
+        query: Query,
+        guesses: Mapping[str, Tensor] | None = None,
+        skipped: Mapping[str, Tensor] | None = None,
+        until: str | None = None,
     ) -> None:
         super().__init__(query.data, strict=False)
-        self.query, self.guess, self.until = query, guess, until
+        self.query, self.guesses, self.skipped, self.until = query, guesses or {}, skipped or {}, until
         self.sites: dict[str, FactualSite] = {}
         self.observed: list[str] = []
         self.latent: dict[str, SiteValue] = {}
+        self.marked: set[str] = set()
         self.evidence: dict[str, SiteValue] = {}
         self.equations: dict[str, SiteValue] = {}
         self.stored: set[str] = set()
+        self.overruled: dict[str, Tensor] = {}
         self.reparametrised: set[str] = set()
         self.units: dict[int, int] = {}
-        self.is_random = self.is_complete = self._has_own_code = False
+        self.is_random = self.is_complete = self.has_guessed = self._has_own_code = False
         self._declared: dict[str, Any] = {}
-        self._random_state = torch.get_rng_state()
+        self._drawn_plates: set[str] = set()
+        self._watch = RandomnessWatch() if guesses is None else None
 
     def __call__(self) -> "FactualRun":  # type: ignore[override]
-        states = None if self.guess else _other_random_states()
-        with suppress(_Stop), self:
+        with self:
             self.query.model()
-            self.is_complete = True
-        if states and self._has_own_code:
-            self.is_random |= states != _other_random_states()
+        self.is_complete = True
+        self.is_random = self._has_own_code and self._watch is not None and self._watch.has_seen_draws()
         return self
 
-    def rerun(self, guess: Mapping[str, Tensor], until: str | None = None) -> "FactualRun":
+    def rerun(self, guesses: Mapping[str, Tensor], until: str | None = None) -> "FactualRun":
         """Run again with other guesses for some latent sites. If the model is undefined there, the run ends early."""
-
-        def choose(name: str, distribution: Distribution) -> Tensor:
-            return guess.get(name, self.latent[name].value) if name in self.latent else distribution.sample()
-
-        run = FactualRun(self.query, choose, until)
-        with np.errstate(all="ignore"), suppress(ValueError, ArithmeticError, IndexError, RuntimeError):
+        guesses = {name: guesses.get(name, site.value) for name, site in self.latent.items()}
+        doubtful = set(self.doubtful())
+        skipped = {name: site.value for name, site in self.sites.items() if name not in doubtful}
+        skipped |= {name: value for name, value in guesses.items() if name not in self.sites}
+        run = FactualRun(self.query, guesses, skipped, until)
+        run.units |= self.units
+        with np.errstate(all="ignore"), suppress(_Stop, ValueError, ArithmeticError, IndexError, RuntimeError):
             run()
         return run
 
@@ -130,15 +150,19 @@ class FactualRun(SiteHandler):
 
     def handle(self, msg: Message) -> None:
         name, msg["stop"] = msg["name"], True
-        self._declared[name] = msg["infer"].pop(PARENTS, None)
+        declared = self._declared[name] = msg["infer"].pop(PARENTS, None)
         inner = msg["infer"].pop(SITE, None)
-        if inner is None and not hasattr(msg["fn"], "mechanism"):
-            self._has_own_code = True
-            self.is_random = self.is_random or not torch.equal(self._random_state, torch.get_rng_state())
+        if name in self.skipped and not (
+            name in self.guesses and (msg["is_observed"] or computed_value(msg) is not None)
+        ):
+            msg["value"] = self.skipped[name].clone()
+            self.has_guessed |= name in self.guesses
+            return
+        self._has_own_code = self._has_own_code or (inner is None and not hasattr(msg["fn"], "mechanism"))
         if inner is not None and not msg["is_observed"]:
             msg["value"] = inner.given
         site = Site(msg, self.units)
-        if self._declared[name] is None:
+        if declared is None:
             site.distribution = _snapshot(site.distribution)
         if isinstance(msg["fn"], Unit):
             self.evidence[name] = SiteValue(msg["fn"], msg["value"], self._unmasked(msg, site))
@@ -146,10 +170,10 @@ class FactualRun(SiteHandler):
             self._random_site(msg, site)
         elif inner is not None and inner.interventions and name in self.values:
             # The data say what happened, also at a site that an inner `do` sets to something else.
-            msg["value"] = self._converted(inner, self.values[name], constraints.real)
+            msg["value"] = self.overruled[name] = self._converted(inner, self.values[name], constraints.real)
         elif name not in self.reparametrised:
             self._deterministic_site(msg, site, is_ours=inner is not None)
-        if self._declared[name] is None:
+        if declared is None:
             # The model may write to the value in place.
             msg["value"] = msg["value"].clone()
 
@@ -165,7 +189,8 @@ class FactualRun(SiteHandler):
         name, distribution = site.name, site.distribution
         is_data = name in self.values or msg["is_observed"]
         given = self.values.get(name, msg["value"])
-        given = supplied_value(name) if given is None else given
+        if given is None:
+            given = self._posterior_draw(site) if name in self.query.posterior else supplied_value(name)
         known = self._unmasked(msg, site, msg["fn"]) if is_data else None
         is_unscored = known is False and name not in self.values
         known = known if isinstance(known, Tensor) else None
@@ -173,15 +198,42 @@ class FactualRun(SiteHandler):
         if name in self.query.solved:
             _, value, known = self.query.solved[name]
         if value is None or (known is not None and not known.all()):
-            guess = distribution.sample() if self.guess is None else self.guess(name, distribution)
+            guess = self.guesses[name] if name in self.guesses else self._draw(distribution)
             value = guess if value is None else torch.where(known, value, guess.to(value.dtype))  # type: ignore[arg-type]
-            self.latent[name] = SiteValue(distribution, value, known)
+            self.latent[name], self.has_guessed = SiteValue(distribution, value, known), True
+            if msg["infer"].get("enumerate"):
+                self.marked.add(name)
         msg["value"] = value
         if given is not None or name in self.query.solved:
             self.sites[name] = (UnscoredSite if is_unscored else FactualSite)(name, distribution, value)
             if not is_unscored:
                 self.evidence[name] = SiteValue(distribution, value, known)
                 self.observed += [name] * (is_data or name in self.query.solved)
+
+    def _posterior_draw(self, site: Site) -> Tensor:
+        """Unlike data, a draw must have its site's shape. Other sizes would be chains, or rows of another table."""
+        name, draw, distribution = site.name, self.query.posterior[site.name], site.distribution
+        shape, event_dim = distribution.batch_shape + distribution.event_shape, len(distribution.event_shape)
+        # `Predictive` pads its samples with dimensions of size one.
+        while draw.dim() > len(shape) and len(draw) == 1:
+            draw = draw[0]
+        value = site.subsampled(draw, event_dim)
+        if (1,) * (len(shape) - value.dim()) + value.shape != shape:
+            raise DrawShapeError(
+                f"A posterior draw of {name!r} has shape {tuple(draw.shape)}, but the site has {tuple(shape)}. Infer "
+                "it from the same rows, and put the draws on the first axis."
+            )
+        for dim, plate in site.plates.items():
+            rows = draw.shape[dim - event_dim] if draw.dim() >= event_dim - dim else None
+            if plate.name in self._drawn_plates and rows == plate.size != plate.full_size:
+                raise ValueError(
+                    f"The posterior of {name!r} is for an unknown minibatch of {plate.name!r}. Pass a guide that has "
+                    "this plate, or samples for all rows."
+                )
+        return value
+
+    def _draw(self, distribution: Distribution) -> Tensor:
+        return distribution.sample() if self._watch is None else self._watch.excusing(distribution.sample)
 
     def _deterministic_site(self, msg: Message, site: Site, is_ours: bool) -> None:
         name, delta, given = site.name, site.distribution, msg["value"]
@@ -191,7 +243,7 @@ class FactualRun(SiteHandler):
             given = self.values[name]
         elif given is None or _is_view(given, site.computed):
             # A stored value matters only if it can tell of a latent site, and only if it is for these rows.
-            given = supplied_value(name, replayed=False) if self.latent and not is_ours else None
+            given = self.query.supplied(name, replayed=False) if self.has_guessed and not is_ours else None
             given = None if given is None else as_tensor(name, given)
             given = given.reshape(delta.v.shape) if given is not None and given.numel() == delta.v.numel() else None
             self.stored.add(name)
@@ -219,6 +271,8 @@ class FactualRun(SiteHandler):
         if isinstance(distribution, NanMaskedNormal):
             masks.append((~as_tensor(site.name, self.values.get(site.name, msg["value"])).isnan(), 0))
         known: Any = False if any(mask is False for mask, _ in masks) else None
+        if known is False and site.name not in self.values:
+            return False
         for mask, event_dim in masks:
             if isinstance(mask, Tensor):
                 mask = mask[(..., *[None] * event_dim)]
@@ -235,26 +289,29 @@ class FactualRun(SiteHandler):
             self.units |= {dim: rows[dim] for dim in wide_dims(rows) - wide_dims(distribution.batch_shape)}
         if known is not None:
             # Padding may be anything, NaN included.
-            value = torch.where(known, value, distribution.sample())
+            value = torch.where(known, value, self._draw(distribution))
             shape = broadcast(name, value.shape, shape)
         # A support may move with a guess. The likelihood then does too, which is the better complaint.
-        fixed_support = constraints.real if self.latent and moves_with_parents(support) else support
+        fixed_support = constraints.real if self.has_guessed and moves_with_parents(support) else support
         require_possible(f"The data for {name!r} holds", _expanded(value, shape), fixed_support)
-        return _expanded(_in_dtype_of(distribution, value, keep_float=isinstance(given, Tensor)), shape)
+        # A hand-written real site follows the precision of its data. Others take the dtype of their own values.
+        example = representative(distribution)
+        if hasattr(example, "like"):
+            value = value.to(example.like)
+        elif not (isinstance(given, Tensor) and value.is_floating_point()) or isinstance(example, Categorical):
+            value = value.to(self._draw(example))
+        return _expanded(value, shape)
 
     def _pyro_sample(self, msg: Message) -> None:
-        if site_is_subsample(msg):
-            name, msg["stop"] = msg["name"], True
-            if msg["value"] is None:
-                msg["value"] = self.query.subsamples[name] if name in self.query.subsamples else supplied_value(name)
-        super()._pyro_sample(msg)
-
-    def _pyro_post_sample(self, msg: Message) -> None:
-        if site_is_subsample(msg):
-            self.query.subsamples[msg["name"]] = msg["value"]
-        # A learnt site with data draws nothing.
-        if msg["name"] in self.latent or not hasattr(msg["fn"], "mechanism"):
-            self._random_state = torch.get_rng_state()
+        if not site_is_subsample(msg):
+            return super()._pyro_sample(msg)
+        name, msg["stop"] = msg["name"], True
+        if msg["value"] is None:
+            msg["value"] = self.query.subsamples[name] if name in self.query.subsamples else supplied_value(name)
+        if msg["value"] is None:
+            msg["value"] = self._draw(msg["fn"])
+            self._drawn_plates.add(name)
+        self.query.subsamples[name] = msg["value"]
 
     def _pyro_get_init_messengers(self, msg: Message) -> None:
         super()._pyro_get_init_messengers(msg)
@@ -280,24 +337,9 @@ def _snapshot(item: Any) -> Any:
     return copy
 
 
-def _other_random_states() -> tuple[object, ...]:
-    state: Any = np.random.get_state()
-    return random.getstate(), state[1].tobytes(), state[2:]
-
-
 def _expanded(value: Tensor, shape: torch.Size) -> Tensor:
     return value if value.shape == shape else value.expand(shape)
 
 
 def _is_view(given: Any, value: Any) -> bool:
     return isinstance(given, Tensor) and given.data_ptr() == value.data_ptr()
-
-
-def _in_dtype_of(distribution: Distribution, value: Tensor, keep_float: bool) -> Tensor:
-    """Convert data to what the site itself would give. A hand-written real site follows the precision of its data."""
-    distribution = representative(distribution)
-    if hasattr(distribution, "like"):
-        return value.to(distribution.like)
-    if keep_float and value.is_floating_point() and not isinstance(distribution, Categorical):
-        return value
-    return value.to(distribution.sample())
