@@ -11,6 +11,7 @@ from pyro_causalnf.learning.search.candidate import Candidate
 from pyro_causalnf.learning.search.regression import Problem, fit_line
 from pyro_causalnf.learning.search.residuals import MIN_ROWS_FOR_SHAPE
 from pyro_causalnf.mechanisms import Domain
+from pyro_causalnf.mechanisms.scalar.grid import Grid
 from pyro_causalnf.mechanisms.scalar.numeric import Numeric
 from pyro_causalnf.mechanisms.scalar.regressor import Regressor
 from pyro_causalnf.mechanisms.scalar.spline import Spline
@@ -42,11 +43,16 @@ def links(domain: Domain, rows: Rows) -> list[Link]:
 
 
 def blank(
-    domain: Domain, parents: Mapping[str, Domain], link: Link, rows: Rows, generator: torch.Generator
+    domain: Domain,
+    parents: Mapping[str, Domain],
+    link: Link,
+    rows: Rows,
+    generator: torch.Generator,
+    grid: Grid | None = None,
 ) -> Candidate[Numeric]:
     """Return a candidate with nothing fitted yet."""
     location, log_scale = map(Regressor.constant, rows.value.new_zeros(2))
-    return Candidate.of(Numeric(rows.inputs(parents), domain, link, location, log_scale), rows, generator)
+    return Candidate.of(Numeric(rows.inputs(parents), domain, link, location, log_scale, grid=grid), rows, generator)
 
 
 def first_candidate(
@@ -56,7 +62,7 @@ def first_candidate(
 
     A `robust` fit sets outliers aside. It is only a start, for a shape that will take them in.
     """
-    rows, is_discrete = candidate.rows, candidate.mechanism.domain.discrete
+    rows, is_rounded = candidate.rows, candidate.mechanism.is_rounded
     target = candidate.mechanism.link(rows.value)[0]
     target = target if warp is None else warp(target)[0]
     search = candidate.search.restarted()
@@ -73,9 +79,9 @@ def first_candidate(
     fit = search.fit(problem, networks)
 
     variance = problem.variance(problem.squared_error(fit.prediction), fit.dof)
-    variance += is_discrete * (_ROUNDING_SD / candidate.mechanism.link.spread) ** 2
+    variance += candidate.mechanism.domain.discrete * (_ROUNDING_SD / candidate.mechanism.link.spread) ** 2
     log_scale = Regressor.constant(target.new_tensor(math.log(variance) / 2 - optimism(fit.dof, rows)))
-    max_steps = _STARTING_STEPS if is_discrete or warp is not None else 0
+    max_steps = _STARTING_STEPS if is_rounded or warp is not None else 0
     candidate = replace(candidate, search=search, is_robust=problem is not plain)
     return candidate.with_location(fit, max_steps, log_scale=log_scale, warp=warp)
 

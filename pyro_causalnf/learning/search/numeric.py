@@ -7,6 +7,7 @@ import torch
 from pyro_causalnf.learning.search.candidate import Candidate
 from pyro_causalnf.learning.search.curvature import scoring_step
 from pyro_causalnf.learning.search.design import Design
+from pyro_causalnf.learning.search.grid import NEGLIGIBLE_SHARE, find_grid
 from pyro_causalnf.learning.search.location import blank, first_candidate, links, optimism
 from pyro_causalnf.learning.search.noise import with_centred_noise, with_scale, with_shape, with_varying_shape
 from pyro_causalnf.learning.search.regression import fit_line
@@ -19,8 +20,8 @@ from pyro_causalnf.observations.rows import bulk_range
 
 __all__ = ["fit_numeric"]
 
-# Rounding is ignored while fitting if no value holds more than this share of the rows.
-_NEGLIGIBLE_SHARE = 0.01
+# In standard deviations of the noise. With wider cells, rounding is much of a continuous noise, and is fitted so.
+_WIDEST_CELL = 1.5
 # Beyond this, residuals show more of the fit than of the noise, and only a constant normal noise is safe.
 _MOST_DOF_PER_ROW = 0.17
 # How many times the information of least squares a shape must give before it may move the location off the mean.
@@ -56,7 +57,7 @@ def fit_numeric(
     if domain.discrete or not _shape_hardly_helps(candidate):
         return _finished(candidate, domain)
     base = _finished(candidate.changed("mean", shape=None), domain)
-    noise = Rows({}, base(rows.parents).to_noise(rows.value), rows.weight)
+    noise = Rows({}, base.spread_noise(rows.parents, rows.value), rows.weight)
     mechanism = Reshaped(base, with_centred_noise(with_shape(_start(Domain(), {}, noise, generator))).finished())
     mechanism.history = (*candidate.mechanism.history, ("mean", rows.mean_log_density(mechanism)))
     return mechanism
@@ -85,8 +86,20 @@ def _finished(candidate: Candidate[Numeric], domain: Domain) -> Numeric:
 
 def _start(domain: Domain, parents: Mapping[str, Domain], rows: Rows, generator: torch.Generator) -> Candidate[Numeric]:
     """Make the first candidate, with the link that suits the rows."""
-    is_fine = domain.discrete and rows.value.unique(return_counts=True)[1].max() < _NEGLIGIBLE_SHARE * len(rows)
-    blanks = [blank(Domain() if is_fine else domain, parents, link, rows, generator) for link in links(domain, rows)]
+    is_fine = domain.discrete and rows.value.unique(return_counts=True)[1].max() < NEGLIGIBLE_SHARE * len(rows)
+    offered, domain = links(domain, rows), Domain() if is_fine else domain
+    grid = None if is_fine else find_grid(domain, rows)
+    candidate = _with_best_link([blank(domain, parents, link, rows, generator, grid) for link in offered])
+    if grid is None or domain.discrete:
+        return candidate
+    low, high = candidate.mechanism.recorded(rows.parents).noise_interval(rows.value)
+    if (high - low).median() < _WIDEST_CELL:
+        return candidate
+    return _with_best_link([blank(domain, parents, link, rows, generator) for link in offered])
+
+
+def _with_best_link(blanks: list[Candidate[Numeric]]) -> Candidate[Numeric]:
+    rows = blanks[0].rows
     is_quick = len(blanks) > 1 and len(rows) > _MOST_ROWS_TO_TRY_LINKS_FULLY
     candidates = [first_candidate(candidate, networks=not is_quick) for candidate in blanks]
     if len(candidates) == 1:
@@ -109,7 +122,7 @@ def _with_noise(plain: Candidate[Numeric]) -> Candidate[Numeric]:
     if warp is None or expected_gain < _LEAST_SHARE_OF_WARP * (straight.score - plain.score):
         return _backfitted(with_shape(straight))
     warped = first_candidate(plain, warp)
-    warped = with_scale(warped.unless_beaten(warped.with_new_location(known_variance=plain.mechanism.domain.discrete)))
+    warped = with_scale(warped.unless_beaten(warped.with_new_location(known_variance=plain.mechanism.is_rounded)))
     straight, warped = with_shape(straight), with_shape(warped)
     if abs(straight.score - warped.score) > _LARGE_GAIN + _LARGE_GAIN_PER_ROW * plain.rows.total:
         return _backfitted(straight.unless_clearly_beaten(warped))
@@ -120,7 +133,7 @@ def _backfitted(candidate: Candidate[Numeric]) -> Candidate[Numeric]:
     """Alternate between the location and the noise: each is easier to see once the other is right."""
     for _ in range(3):
         mechanism, before = candidate.mechanism, candidate
-        is_normal = mechanism.shape is None and not mechanism.domain.discrete
+        is_normal = mechanism.shape is None and not mechanism.is_rounded
         if not mechanism.parents or (is_normal and mechanism.log_scale.is_constant and mechanism.warp is None):
             break
         candidate = with_scale(candidate.unless_beaten(candidate.with_new_location(known_variance=not is_normal)))

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.special import ndtr, ndtri
 
 from pyro_causalnf.learning.search.candidate import Candidate
+from pyro_causalnf.mechanisms.scalar.grid import interpolate
 from pyro_causalnf.mechanisms.scalar.numeric import Numeric
 from pyro_causalnf.mechanisms.scalar.spline import Spline
 from pyro_causalnf.mechanisms.scalar.stages import Standardise
@@ -27,10 +28,10 @@ class Residuals:
         self.rows = rows = candidate.rows
         # The outermost knots, as normal quantiles, leave a few rows beyond them.
         self._extent = -float(ndtri(torch.tensor(min(max(rows.total**0.25 / 2, 2) / rows.total, 0.2))))
-        distribution = candidate.mechanism(rows.parents)
+        distribution = candidate.mechanism.recorded(rows.parents)
         rank = torch.rand(len(rows), generator=candidate.search.generator).to(rows.value)
-        is_discrete = candidate.mechanism.domain.discrete
-        self.noise = distribution.noise_at(rows.value, rank) if is_discrete else distribution.to_noise(rows.value)
+        is_rounded = candidate.mechanism.is_rounded
+        self.noise = distribution.noise_at(rows.value, rank) if is_rounded else distribution.to_noise(rows.value)
         self.standardised = self.noise
         for stage in reversed(distribution.stages):
             if isinstance(stage, Standardise):
@@ -55,7 +56,7 @@ class Residuals:
         # Even steps along the Q-Q plot put knots both at sharp edges and in the gaps between modes.
         arc = normal + observed.asinh()
         places = torch.linspace(float(arc[0]), float(arc[-1]), count).to(arc)
-        knots, heights = _interpolate(places, arc, observed), _interpolate(places, arc, normal)
+        knots, heights = interpolate(places, arc, observed), interpolate(places, arc, normal)
         knots = knots + 1e-4 * places
 
         # Two tests of normality: a G-test on the pieces between knots, and Jarque-Bera.
@@ -85,8 +86,3 @@ class Residuals:
         squares = rows.counts * residual.square()
         evened = float(squares @ (-2 * log_size[piece]).exp() / squares.sum()) + 1e-12
         return Spline.through(knots, heights), -rows.total * math.log(evened) / 2 - float(rows.counts @ log_size[piece])
-
-
-def _interpolate(points: Tensor, grid: Tensor, values: Tensor) -> Tensor:
-    right = torch.searchsorted(grid, points).clamp(1, len(grid) - 1)
-    return torch.lerp(values[right - 1], values[right], (points - grid[right - 1]) / (grid[right] - grid[right - 1]))

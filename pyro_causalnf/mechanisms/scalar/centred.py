@@ -37,9 +37,8 @@ class Centred(SearchedMechanism):
         self.error = error
 
     def forward(self, values: Values) -> Staged:
-        distribution, shift = self.base(values), self.shift(values)
-        stages = [*distribution.stages, Standardise(shift, shift.new_zeros(()))]
-        return type(distribution)(stages, self.domain, distribution.batch_shape, shift)
+        shift = self.shift(values)
+        return self.base(values).followed_by([Standardise(shift, shift.new_zeros(()))])
 
     def shift(self, values: Values) -> Tensor:
         return self.error(values).mean.clamp(-_MAX_SHIFT, _MAX_SHIFT)

@@ -1,12 +1,15 @@
 """The mechanism of a continuous or integer node."""
 
+import copy
 import math
 from collections.abc import Sequence
+from typing import Self
 
 import torch
 from torch import Tensor
 from torch.distributions import constraints
 
+from pyro_causalnf.mechanisms.base import Values
 from pyro_causalnf.mechanisms.domain import Domain
 from pyro_causalnf.mechanisms.scalar.counterfactual import staged_counterfactual
 from pyro_causalnf.mechanisms.scalar.distribution import (
@@ -15,6 +18,7 @@ from pyro_causalnf.mechanisms.scalar.distribution import (
     normal_log_density,
     normal_log_mass,
 )
+from pyro_causalnf.mechanisms.scalar.grid import Grid
 from pyro_causalnf.mechanisms.scalar.inputs import Inputs
 from pyro_causalnf.mechanisms.scalar.regression import RegressionMechanism
 from pyro_causalnf.mechanisms.scalar.regressor import Regressor
@@ -35,6 +39,7 @@ __all__ = ["LEAST_SCALE", "Continuous", "Numeric", "Rounded", "Staged"]
 
 LEAST_SCALE = 1e-7  # in standard deviations of the node; one that its parents determine still needs a density
 _WIDEST_LOG_SCALE_RANGE = (math.log(LEAST_SCALE), math.log(1e12))
+_GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 # Beyond this much noise there are too few rows to learn a shape from.
 _TAILS = LogTails(3.0)
 
@@ -45,6 +50,12 @@ class Staged(MonotoneDistribution):
     def __init__(self, stages: Sequence[Stage], domain: Domain, batch_shape: torch.Size, like: Tensor) -> None:
         super().__init__(domain, batch_shape, like)
         self.stages = stages
+
+    def followed_by(self, stages: Sequence[Stage]) -> Self:
+        """Return the distribution whose noise goes through more stages."""
+        longer = copy.copy(self)
+        longer.stages = [*self.stages, *stages]
+        return longer
 
     def normalise(self, latent: Tensor) -> tuple[Tensor, Tensor]:
         """Return the noise, and the log of its slope in the latent number."""
@@ -110,25 +121,35 @@ class Continuous(Staged):
 
 
 class Rounded(Staged):
-    """The whole number within the bounds that is nearest to the latent number."""
+    """The value within the bounds whose cell holds the latent number: without a `grid`, the nearest whole number."""
+
+    def __init__(
+        self, stages: Sequence[Stage], domain: Domain, batch_shape: torch.Size, like: Tensor, grid: Grid | None = None
+    ) -> None:
+        super().__init__(stages, domain, batch_shape, like)
+        self.grid = grid
 
     @property
     def support(self) -> constraints.Constraint:
         return constraints.integer_interval(self.domain.lower, self.domain.upper)
 
     def from_noise(self, noise: Tensor) -> Tensor:
+        latent = self.latent(noise)
+        latent = latent if self.grid is None else self.grid.unrounded(latent)
         # Adding zero turns -0.0 into 0.0.
-        return self.latent(noise).round().clamp(self.domain.lower, self.domain.upper) + 0.0
+        return latent.round().clamp(self.domain.lower, self.domain.upper) + 0.0
 
     def noise_interval(self, value: Tensor) -> tuple[Tensor, Tensor]:
         value = self.cast(value)
-        low, high = self.noise(value - 0.5), self.noise(value + 0.5)
+        low, high = map(self.noise, (value - 0.5, value + 0.5) if self.grid is None else self.grid.cell(value))
         low = torch.where(value <= self.domain.lower, high.detach().clamp(max=0) - FAR, low)
         return low, torch.where(value >= self.domain.upper, low.detach().clamp(min=0) + FAR, high)
 
     def log_prob(self, value: Tensor) -> Tensor:
         value = self.cast(value)
-        impossible = (value < self.domain.lower) | (value > self.domain.upper) | (value.frac().abs() > 0)
+        impossible = (value < self.domain.lower) | (value > self.domain.upper)
+        if self.domain.kind == "integer":
+            impossible |= value.frac().abs() > 0
         return normal_log_mass(*self.noise_interval(value)).masked_fill(impossible, -math.inf)
 
 
@@ -140,6 +161,9 @@ class Numeric(RegressionMechanism):
 
     `warp` undoes a nonlinearity that the noise went through, `shape` turns skewed, bounded, heavy-tailed or
     two-mode noise normal, and the sinh-arcsinh map's `skew` and `lightness` (of the tails) depend on the parents.
+
+    With a `grid`, the weights are fitted to the masses of its cells. A continuous node still gives the latent number
+    itself, so that its counterfactuals are certain and can be smaller than a cell.
     """
 
     counterfactual_shortcut = staged_counterfactual
@@ -157,6 +181,7 @@ class Numeric(RegressionMechanism):
         lightness: Regressor | None = None,
         log_scale_range: tuple[float, float] = _WIDEST_LOG_SCALE_RANGE,
         posterior_root: Tensor | None = None,
+        grid: Grid | None = None,
     ) -> None:
         super().__init__(inputs, domain, location, posterior_root)
         self.link = link
@@ -166,6 +191,23 @@ class Numeric(RegressionMechanism):
         self.skew = skew
         self.lightness = lightness
         self.log_scale_range = log_scale_range
+        self.grid = grid
+
+    def forward(self, values: Values) -> Staged:
+        recorded = self.recorded(values)
+        if self.grid is None or self.domain.kind == "integer":
+            return recorded
+        return Continuous(recorded.stages, self.domain, recorded.batch_shape, recorded.like)
+
+    def recorded(self, values: Values) -> Staged:
+        """Return the distribution of the value as it is recorded, whose likelihood the fit maximises."""
+        return super().forward(values)
+
+    def spread_noise(self, values: Values, value: Tensor) -> Tensor:
+        """Return each row's noise. Those of rounded values are spread evenly over their cells, with no randomness."""
+        if not self.is_rounded:
+            return self.recorded(values).to_noise(value)
+        return self.recorded(values).noise_at(value, (torch.arange(len(value)).to(value) * _GOLDEN_RATIO + 0.5) % 1)
 
     def distribution(
         self,
@@ -185,8 +227,14 @@ class Numeric(RegressionMechanism):
                 skew, lightness = (location.new_zeros(()) if given is None else given for given in (skew, lightness))
                 stages.append(SinhArcsinh(skew.clamp(-2, 2), lightness.clamp(-1, 1), _TAILS.edge))
             stages.append(_TAILS)
-        family = Rounded if self.domain.kind == "integer" else Continuous
-        return family(stages, self.domain, batch_shape, location)
+        if self.is_rounded:
+            return Rounded(stages, self.domain, batch_shape, location, self.grid)
+        return Continuous(stages, self.domain, batch_shape, location)
+
+    @property
+    def is_rounded(self) -> bool:
+        """Whether a recorded value stands for a cell of latent numbers."""
+        return self.domain.kind == "integer" or self.grid is not None
 
     @property
     def has_varying_shape(self) -> bool:
@@ -200,5 +248,6 @@ class Numeric(RegressionMechanism):
             "normal noise": self.shape is None,
             "learnt noise shape": self.shape is not None,
             "varying shape": self.has_varying_shape,
+            "on a grid": self.grid is not None,
         }
         return ", ".join([self.describe_location()] * bool(self.parents) + [name for name in traits if traits[name]])

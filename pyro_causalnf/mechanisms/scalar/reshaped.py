@@ -6,7 +6,7 @@ from torch import Tensor
 
 from pyro_causalnf.mechanisms.memo import until_changed
 from pyro_causalnf.mechanisms.scalar.counterfactual import staged_counterfactual
-from pyro_causalnf.mechanisms.scalar.numeric import Continuous, Numeric
+from pyro_causalnf.mechanisms.scalar.numeric import Numeric, Staged
 from pyro_causalnf.mechanisms.scalar.regression import Regression, SearchedMechanism
 from pyro_causalnf.mechanisms.scalar.stages import Stage
 from pyro_causalnf.saving import saved_as
@@ -29,15 +29,12 @@ class Reshaped(SearchedMechanism):
         self.base = base
         self.noise = noise
 
-    def forward(self, values: Mapping[str, Tensor]) -> Continuous:
-        distribution = self.base(values)
-        return Continuous(
-            [*distribution.stages, *_stages(self.noise)], self.domain, distribution.batch_shape, distribution.like
-        )
+    def forward(self, values: Mapping[str, Tensor]) -> Staged:
+        return self.base(values).followed_by(_stages(self.noise))
 
     def regressions(self) -> Iterator[Regression]:
         yield from self.base.regressions()
-        yield self.noise, lambda parents, value: self.base(parents).to_noise(value)
+        yield self.noise, self.base.spread_noise
 
     def describe(self) -> str:
         return self.base.describe().replace("normal noise", self.noise.describe())

@@ -34,6 +34,8 @@ def _trails_off(distinct: np.ndarray, counts: np.ndarray) -> bool:
 def wide_domain(kind: Literal["integer", "continuous"], distinct: np.ndarray, counts: np.ndarray) -> Domain:
     """Find the bounds and atoms of a column that has many possible values."""
     atoms = _atoms(distinct, counts)
+    if len(heaps := atoms - {distinct[0], distinct[-1], 0}) > 1 and kind == "integer":
+        atoms -= heaps  # several are a habit of rounding, for which the mechanism widens their cells
     lower, upper = _usual_bounds(kind, distinct, counts)
     # A heap at an end is a floor or a ceiling, such as a detection limit or a top code.
     lower = distinct[0] if distinct[0] in atoms else lower
