@@ -7,7 +7,7 @@ import pandas as pd
 import pyro
 import pyro.distributions as dist
 import torch
-from pyro.infer import MCMC, NUTS, SVI, Trace_ELBO, autoguide, init_to_median
+from pyro.infer import MCMC, NUTS, SVI, Trace_ELBO, autoguide
 from pyro.nn import PyroSample
 from pyro.nn.module import to_pyro_module_
 
@@ -43,7 +43,9 @@ def run(case: str, method: str, seed: int) -> dict[str, float]:
 
     start = process_time()
     if method == "NUTS":
-        mcmc = MCMC(NUTS(model, max_tree_depth=6, init_strategy=init_to_median), 200, 150, disable_progbar=True)
+        mcmc = MCMC(
+            NUTS(model, max_tree_depth=6, init_strategy=autoguide.init_to_median), 200, 150, disable_progbar=True
+        )
         mcmc.run()
         posterior = {"posterior_samples": mcmc.get_samples()}
     else:
