@@ -20,7 +20,7 @@ from pyro_causalnf.handlers.pushforward import Pushforward
 from pyro_causalnf.handlers.sources import GivenNoise, Source
 from pyro_causalnf.handlers.vector import IntervenedVector
 from pyro_causalnf.interventions import Intervention, as_tensor, broadcast, intervened_value, is_function
-from pyro_causalnf.noise import from_noise, sample_noise
+from pyro_causalnf.noise import from_noise, sample_noise, with_rule
 
 __all__ = ["SITE", "Message", "Site", "SiteIntervention", "wide_dims"]
 
@@ -62,6 +62,8 @@ class Site:
                 # A plate without a size has the size -1.
                 shape = broadcast(self.name, shape, (abs(frame.size),) + (1,) * (-dim - 1))
             self.distribution: Any = _expanded(msg["fn"], shape)
+            if "noise" in msg["infer"]:
+                self.distribution = with_rule(self.distribution, msg["infer"]["noise"])
         else:
             sizes = {**(units or {}), **{dim: frame.size for dim, frame in self.plates.items()}}
             self.distribution = as_delta(self.computed, len(msg["fn"].event_shape), sizes)

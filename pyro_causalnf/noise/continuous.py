@@ -15,12 +15,9 @@ from pyro_causalnf.noise.counts import log_odds
 from pyro_causalnf.noise.rank import Cdf, cdf_of, probit_of, solve
 from pyro_causalnf.noise.special import differentiable
 
-__all__ = ["BETA", "centred_von_mises"]
+__all__ = ["BETA_PRIME", "GAMMA"]
 
 _TINY = np.finfo(np.float64).tiny
-_NODES, _WEIGHTS = special.roots_sh_legendre(40)
-# A density that has fallen by this many e-folds adds nothing to a mass in float64.
-_FADED = 36.0
 
 
 class _Family(NamedTuple):
@@ -55,7 +52,7 @@ class _Family(NamedTuple):
             if self.lower == 0:
                 # Rounding must not put a value on a bound.
                 limits = torch.finfo(like.dtype)
-                value = value.clamp(limits.tiny, 1 - limits.eps / 2 if self is BETA else None)
+                value = value.clamp(limits.tiny, 1 - limits.eps / 2 if self is _BETA else None)
             return value + loc
 
         return Cdf(probit, quantile, like)
@@ -77,7 +74,9 @@ class _Family(NamedTuple):
 def _scipy(family: Any) -> _Family:
     """These are the methods that SciPy's families define. The public ones add checks that take ten times as long."""
     methods = (family._cdf, family._sf, family._ppf, family._isf)
-    broadcasting = [lambda *arrays, method=method: method(*np.broadcast_arrays(*arrays)) for method in methods]
+    broadcasting: list[Any] = [
+        lambda *arrays, method=method: method(*np.broadcast_arrays(*arrays)) for method in methods
+    ]
     return _Family(*broadcasting, family.a, family.b)  # type: ignore[call-arg]
 
 
@@ -91,7 +90,23 @@ def _symmetric(below: Callable[..., Any], from_below: Callable[..., Any]) -> _Fa
 
 def _student_from_below(mass: Any, df: Any) -> Any:
     # SciPy's stdtrit loses digits in the far tails.
-    return -np.sqrt(df * special.betainccinv(0.5, df / 2, 2 * mass) / special.betaincinv(df / 2, 0.5, 2 * mass))
+    return -np.sqrt(df * _beta_from_above(2 * mass, 0.5, df / 2) / _beta_from_below(2 * mass, df / 2, 0.5))
+
+
+def _beta_from_below(mass: Any, first: Any, second: Any) -> Any:
+    # SciPy gives up on some tiny masses, where the leading power of the point is exact.
+    point = special.betaincinv(first, second, mass)
+    return np.where(point == point, point, np.exp((np.log(mass * first) + special.betaln(first, second)) / first))
+
+
+def _beta_from_above(mass: Any, first: Any, second: Any) -> Any:
+    return np.fmin(special.betainccinv(first, second, mass), np.where(np.isnan(mass + first + second), np.nan, 1))
+
+
+def _odds_below(odds: Any, first: Any, second: Any) -> Any:
+    """The mass of a Beta below these odds, which unlike a chance keep their digits near one."""
+    upper = special.betaincc(second, first, np.where(odds > 1e4, 1 / (1 + odds), np.nan))
+    return np.where(odds > 1e4, upper, special.betainc(first, second, odds / (1 + odds)))
 
 
 def _tilted_below(point: Any, slope: Any) -> Any:
@@ -109,15 +124,15 @@ def _pareto_log_above(point: Any, shape: Any) -> Any:
     return np.where(shape == 0, -point, -np.log1p(np.maximum(shape * point, -1)) / shape)
 
 
-_GAMMA = _Family(*_point_last(special.gammainc, special.gammaincc, special.gammaincinv, special.gammainccinv), 0.0)  # type: ignore[call-arg]
-BETA = _Family(*_point_last(special.betainc, special.betaincc, special.betaincinv, special.betainccinv), 0.0, 1.0)  # type: ignore[call-arg]
+GAMMA = _Family(*_point_last(special.gammainc, special.gammaincc, special.gammaincinv, special.gammainccinv), 0.0)  # type: ignore[call-arg]
+_BETA = _Family(*_point_last(special.betainc, special.betaincc), _beta_from_below, _beta_from_above, 0.0, 1.0)  # type: ignore[call-arg]
 _STUDENT = _symmetric(lambda x, df: special.stdtr(df, x), _student_from_below)
 _SECANT = _symmetric(lambda x: np.arctan(np.exp(x)) * 2 / np.pi, lambda mass: np.log(np.tan(mass * np.pi / 2)))
-_BETA_PRIME = _Family(
-    lambda x, a, b: special.betainc(a, b, x / (1 + x)),
-    lambda x, a, b: special.betainc(b, a, 1 / (1 + x)),
-    lambda mass, a, b: special.betaincinv(a, b, mass) / special.betainccinv(b, a, mass),
-    lambda mass, a, b: special.betainccinv(a, b, mass) / special.betaincinv(b, a, mass),
+BETA_PRIME = _Family(
+    _odds_below,
+    lambda odds, a, b: _odds_below(1 / odds, b, a),
+    lambda mass, a, b: _beta_from_below(mass, a, b) / _beta_from_above(mass, b, a),
+    lambda mass, a, b: _beta_from_above(mass, a, b) / _beta_from_below(mass, b, a),
     0.0,
 )
 _TILTED = _Family(
@@ -168,28 +183,6 @@ def _normal_laplace(d: Any) -> Cdf:
     return Cdf(probit, quantile, d.scale)
 
 
-def centred_von_mises(concentration: Tensor) -> Cdf:
-    """Return the distribution of an angle from its mean direction, between -pi and pi."""
-
-    def on_arrays(angle: Any, kappa: Any) -> Any:
-        start = np.minimum(abs(angle), np.pi - 1e-12)
-        width = np.maximum(np.arccos(np.maximum(np.cos(start) - _FADED / kappa, -1)) - start, 1e-12)
-        heights = np.exp(
-            kappa[..., None] * (np.cos(start[..., None] + width[..., None] * _NODES) - np.cos(start)[..., None])
-        )
-        log_tail = np.log(heights @ _WEIGHTS * width / (2 * np.pi * special.i0e(kappa))) + kappa * (np.cos(start) - 1)
-        return -np.sign(angle) * special.ndtri_exp(log_tail)
-
-    def probit(angle: Tensor) -> Tensor:
-        return differentiable(on_arrays, angle, concentration, room=lambda: [np.pi - angle.abs(), concentration])
-
-    def quantile(noise: Tensor) -> Tensor:
-        reach = (np.pi / 2 * (noise.abs() + 1) / concentration.sqrt()).clamp(max=np.pi)
-        return solve(probit, noise, -reach, reach)
-
-    return Cdf(probit, quantile, concentration)
-
-
 def _shifted(family: _Family, *shapes: str) -> Callable[[Any], Cdf]:
     return lambda d: family.cdf(*(getattr(d, name) for name in shapes), loc=getattr(d, "loc", 0.0), scale=d.scale)
 
@@ -201,7 +194,7 @@ _FAMILIES: dict[Any, Callable[[Any], Cdf]] = {
     dist.Laplace: _shifted(_scipy(stats.laplace)),
     dist.Cauchy: _shifted(_symmetric(lambda x: np.arctan2(1, -x) / np.pi, lambda mass: -1 / np.tan(np.pi * mass))),
     dist.Gumbel: _shifted(_scipy(stats.gumbel_r)),
-    dist.HalfNormal: _shifted(_scipy(stats.halfnorm)),
+    dist.HalfNormal: _shifted(_scipy(stats.halfnorm)._replace(from_below=lambda mass: 2**0.5 * special.erfinv(mass))),
     dist.HalfCauchy: _shifted(_scipy(stats.halfcauchy)),
     dist.StudentT: _shifted(_STUDENT, "df"),
     _pyro.Logistic: _shifted(_LOGISTIC),
@@ -212,10 +205,10 @@ _FAMILIES: dict[Any, Callable[[Any], Cdf]] = {
     getattr(dist, "GeneralizedPareto", None): _shifted(_PARETO, "concentration"),
     _pyro.AsymmetricLaplace: _shifted(_scipy(stats.laplace_asymmetric), "asymmetry"),
     dist.Uniform: lambda d: _UNIFORM.cdf(loc=d.low, scale=d.high - d.low),
-    dist.Exponential: lambda d: _GAMMA.cdf(torch.ones_like(d.rate), scale=1 / d.rate),
-    dist.Gamma: lambda d: _GAMMA.cdf(d.concentration, scale=1 / d.rate),
-    dist.Beta: lambda d: BETA.cdf(d.concentration1, d.concentration0),
-    dist.FisherSnedecor: lambda d: _BETA_PRIME.cdf(d.df1 / 2, d.df2 / 2, scale=d.df2 / d.df1),
+    dist.Exponential: lambda d: GAMMA.cdf(torch.ones_like(d.rate), scale=1 / d.rate),
+    dist.Gamma: lambda d: GAMMA.cdf(d.concentration, scale=1 / d.rate),
+    dist.Beta: lambda d: _BETA.cdf(d.concentration1, d.concentration0),
+    dist.FisherSnedecor: lambda d: BETA_PRIME.cdf(d.df1 / 2, d.df2 / 2, scale=d.df2 / d.df1),
     dist.ContinuousBernoulli: lambda d: _TILTED.cdf(log_odds(d))._replace(like=d.probs),
     dist.relaxed_bernoulli.LogitRelaxedBernoulli: lambda d: _LOGISTIC.cdf(
         loc=d.logits / d.temperature, scale=torch.ones_like(d.logits) / d.temperature

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
+from pyro_causalnf.noise.choice import WithRule
 from pyro_causalnf.noise.deferred import Deferred
 from pyro_causalnf.noise.gradients import guarded, inputs_of, leaves
 from pyro_causalnf.noise.protocol import from_noise, sample_noise, to_noise
@@ -46,7 +47,7 @@ class Factual:
             has_noise = "noise" in vars(self)
             value = None if has_noise else new.mechanism.counterfactual_shortcut(self.value, old.parents, new.parents)
             value = from_noise(new.base_dist, self.noise) if value is None else value
-            return self._merged(new, unchanged, value)
+            return self._merged(new, unchanged, new.mechanism.domain.keeping(self.value, value))
         try:
             noise = self.noise
         except TypeError:
@@ -98,4 +99,6 @@ def _families(distribution: Any) -> list[type]:
     distribution = getattr(distribution, "original", distribution)
     inner = getattr(distribution, "base_dist", None)
     is_wrapper = isinstance(distribution, WRAPPERS)
+    if isinstance(distribution, WithRule):
+        return [type(distribution.rule), *_families(inner)]
     return [type(distribution)] * (not is_wrapper) + ([] if inner is None else _families(inner))

@@ -13,6 +13,7 @@ from torch.distributions.utils import probs_to_logits
 from torch.nn.functional import logsigmoid, pad
 
 from pyro_causalnf.noise.gumbel import logits_of
+from pyro_causalnf.noise.protocol import register
 from pyro_causalnf.noise.rank import NEVER, ByRank, Cdf, cdf_of, least_count, probit_of
 from pyro_causalnf.noise.special import differentiable, on_cpu
 
@@ -23,7 +24,7 @@ _TINY = np.finfo(np.float64).tiny
 _LEAST_MASS = 1e-280
 # A BetaBinomial's masses are summed up to this many trials and this many masses in all. Quadrature is quicker beyond.
 _MOST_TRIALS, _MOST_MASSES = 4096, 2**23
-_NODES, _WEIGHTS = special.roots_hermitenorm(32)
+_GRID = np.linspace(-4.0, 4.0, 48)
 
 
 class _Counts(NamedTuple):
@@ -105,12 +106,10 @@ def _beta_binomial_tail(count: Any, is_low: Any, trials: Any, first: Any, second
     pairs = np.stack(np.broadcast_arrays(count + 1, trials - count, first, second))[..., None]
     swap = 1 / pairs[0] + 1 / pairs[1] > 1 / pairs[2] + 1 / pairs[3]
     a, b, c, d = np.where(swap, pairs[[2, 3, 0, 1]], pairs)
-    # Quantiles are found as distances from the nearer end, which keeps their digits.
-    mirror = a > b
-    a, b, mass = np.where(mirror, b, a), np.where(mirror, a, b), special.ndtr(_NODES[: len(_NODES) // 2])
-    points = np.concatenate([special.betaincinv(a, b, mass), special.betainccinv(a, b, mass[::-1])], -1)
-    logits = np.where(mirror, -1, 1) * special.logit(points)
-    return _beta_tail(c, d, logits, swap == np.asarray(is_low)[..., None]) @ (_WEIGHTS / _WEIGHTS.sum())
+    # The trapezoid rule in the logit, on a grid that widens to reach the exponential tails.
+    logits = np.log(a / b) + np.sqrt(1 / a + 1 / b) * np.sinh(_GRID)
+    weights = special.softmax(_log_trials(a, b, logits) + np.log(np.cosh(_GRID)), -1)
+    return (_beta_tail(c, d, logits, swap == np.asarray(is_low)[..., None]) * weights).sum(-1)
 
 
 _POISSON = _Counts(
@@ -150,7 +149,7 @@ def binomial(trials: Tensor, logit: Tensor, like: Tensor) -> Cdf:
 def beta_binomial(trials: Tensor, first: Tensor, second: Tensor, like: Tensor) -> Cdf:
     most = int(trials.max()) if trials.numel() else 0
     trials, first, second = torch.broadcast_tensors(trials.detach(), first, second)
-    if most > _MOST_TRIALS or (most > len(_NODES) and most * trials.numel() > _MOST_MASSES):
+    if most > _MOST_TRIALS or (most > len(_GRID) and most * trials.numel() > _MOST_MASSES):
         return _BETA_BINOMIAL.cdf(like, trials, first, second, room=[None, first, second])
     n, a, b = (parameter.double()[..., None] for parameter in (trials, first, second))
     k = torch.arange(max(most, 0), dtype=torch.float64, device=like.device)
@@ -219,4 +218,4 @@ _FAMILIES: dict[tuple[type, ...], Callable[[Any], Cdf]] = {
 for _families, _function in _FAMILIES.items():
     for _family in _families:
         cdf_of.register(_family, _function)
-ByRank.register(_pyro.OrderedLogistic)
+register(_pyro.OrderedLogistic, ByRank())

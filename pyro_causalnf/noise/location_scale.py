@@ -63,3 +63,9 @@ def _(distribution: dist.MultivariateNormal, noise: Tensor) -> Tensor:
 def _(distribution: dist.MultivariateNormal, value: Tensor) -> Tensor:
     offset = (value - distribution.loc).to(distribution.loc.dtype)[..., None]
     return torch.linalg.solve_triangular(distribution.scale_tril, offset, upper=False)[..., 0]
+
+
+# It has no parameters, so a value is its own noise.
+sample_noise.register(pyro.distributions.TruncatedPolyaGamma, lambda distribution, shape: distribution.sample(shape))
+from_noise.register(pyro.distributions.TruncatedPolyaGamma, lambda _, noise: noise)
+to_noise.register(pyro.distributions.TruncatedPolyaGamma, lambda _, value: value)

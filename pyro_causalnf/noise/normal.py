@@ -2,9 +2,9 @@
 
 import torch
 from torch import Tensor
-from torch.special import erfc, ndtri
+from torch.special import erfc, log_ndtr, ndtri
 
-__all__ = ["FAR", "in_lower_half", "inner_rank", "normal_between", "normal_cdf", "normal_quantile"]
+__all__ = ["FAR", "in_lower_half", "inner_rank", "normal_between", "normal_cdf", "normal_log_mass", "normal_quantile"]
 
 FAR = 40.0
 """Stands for infinite noise: no float64 probability names so far a quantile, and gradients stay finite."""
@@ -13,6 +13,13 @@ FAR = 40.0
 def normal_cdf(point: Tensor) -> Tensor:
     """Return the mass below a point. Unlike torch's `ndtr`, this keeps its digits in the lower tail."""
     return erfc(point * -(0.5**0.5)) / 2
+
+
+def normal_log_mass(low: Tensor, high: Tensor) -> Tensor:
+    """Return the log-probability of an interval, accurately in both tails."""
+    _, low, high = in_lower_half(low, high)
+    log_high = log_ndtr(high)
+    return log_high + (-torch.expm1(log_ndtr(low) - log_high)).clamp(min=torch.finfo(low.dtype).tiny).log()
 
 
 def normal_quantile(below: Tensor, above: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ the family does.
 import functools
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn, TypeVar, cast
+from typing import Any, NoReturn, Protocol, TypeVar, cast, runtime_checkable
 
 import torch
 from pyro.distributions import TorchDistribution
@@ -17,7 +17,7 @@ from torch.distributions import Distribution
 
 from pyro_causalnf.seeding import seeded
 
-__all__ = ["StructuralDistribution", "from_noise", "sample_noise", "to_noise"]
+__all__ = ["Rule", "StructuralDistribution", "from_noise", "register", "sample_noise", "to_noise"]
 
 # How many values a subclass must draw as its family does. They show a truncation of one part in a thousand.
 _TRIAL_VALUES = 4096
@@ -144,6 +144,23 @@ class StructuralDistribution(TorchDistribution):
 sample_noise.register(StructuralDistribution, lambda distribution, shape: distribution.sample_noise(shape))
 from_noise.register(StructuralDistribution, lambda distribution, noise: distribution.from_noise(noise))
 to_noise.register(StructuralDistribution, lambda distribution, value: distribution.to_noise(value))
+
+
+@runtime_checkable
+class Rule(Protocol):
+    """The three functions as the methods of one object."""
+
+    def sample_noise(self, distribution: Any, shape: torch.Size, /) -> Tensor: ...
+
+    def from_noise(self, distribution: Any, noise: Tensor, /) -> Tensor: ...
+
+    def to_noise(self, distribution: Any, value: Tensor, /) -> Tensor: ...
+
+
+def register(family: type, rule: Rule) -> None:
+    sample_noise.register(family, rule.sample_noise)
+    from_noise.register(family, rule.from_noise)
+    to_noise.register(family, rule.to_noise)
 
 
 def share_rule(subclass: type, family: type) -> None:

@@ -16,7 +16,7 @@ from torch.distributions import Distribution
 
 from pyro_causalnf.errors import warn
 from pyro_causalnf.noise.normal import inner_rank
-from pyro_causalnf.noise.protocol import by_family, from_noise, no_rule, sample_noise, to_noise
+from pyro_causalnf.noise.protocol import by_family, from_noise, no_rule, register, sample_noise, to_noise
 from pyro_causalnf.noise.special import on_cpu
 from pyro_causalnf.seeding import normal, uniform
 
@@ -29,6 +29,7 @@ UNDERFLOW = float(-special.ndtri(np.finfo(np.float64).tiny))
 
 # Bisection alone crosses all of float64 in 64 steps, and every third step of `solve` is one.
 _MOST_STEPS = 200
+_MOST_SECANTS = 16
 _TOLERANCE = 1e-11
 
 
@@ -87,25 +88,20 @@ def cdf_of(distribution: Distribution) -> Cdf:
 class ByRank:
     """The rule of this module. It is the default of every family that has no other."""
 
-    @staticmethod
-    def sample_noise(distribution: Distribution, shape: torch.Size) -> Tensor:
+    def sample_noise(self, distribution: Distribution, shape: torch.Size) -> Tensor:
         return cdf_of(distribution).sample_noise(shape)
 
-    @staticmethod
-    def from_noise(distribution: Distribution, noise: Tensor) -> Tensor:
+    def from_noise(self, distribution: Distribution, noise: Tensor) -> Tensor:
         return cdf_of(distribution).from_noise(noise)
 
-    @staticmethod
-    def to_noise(distribution: Distribution, value: Tensor) -> Tensor:
+    def to_noise(self, distribution: Distribution, value: Tensor) -> Tensor:
         return cdf_of(distribution).to_noise(value)
 
-    @classmethod
-    def register(cls, family: type) -> None:
-        for function in (sample_noise, from_noise, to_noise):
-            function.register(family, getattr(cls, function.__name__))  # type: ignore[attr-defined]
 
-
-ByRank.register(object)
+register(object, ByRank())
+sample_noise.register(Cdf, Cdf.sample_noise)
+from_noise.register(Cdf, Cdf.from_noise)
+to_noise.register(Cdf, Cdf.to_noise)
 
 
 def _between(low: Any, high: Any, rank: Any) -> Any:
@@ -132,21 +128,28 @@ def probit_of(log_below: Tensor, log_above: Tensor) -> Tensor:
 
 
 def least_count(probit: Callable[[Any], Any], noise: Any, guess: Any) -> Any:
-    """Find the least integer whose probit reaches the noise, by doubling steps from a guess and then bisection.
+    """Find the least integer whose probit reaches the noise, from a guess, by secants, doubling steps and bisection.
 
     It works on arrays. Entries that are found are NaN in later calls of `probit`, which makes them cheap.
     """
     noise = np.minimum(np.maximum(noise, 1 - NEVER), NEVER - 1)
-    count, low, high = guess + 0 * noise, -np.inf, np.inf
-    for doubling in range(_MOST_STEPS):
+    count, low, high = guess + 0 * noise, np.array(-np.inf), np.array(np.inf)
+    last = last_found = np.array(np.nan)
+    for step in range(_MOST_STEPS):
         found = probit(count)
         is_short = found < noise
         low, high = np.where(is_short, count, low), np.where(found >= noise, count, high)
         is_open = (high - low > 1) & (found == found)
         if not is_open.any():
             break
-        count = np.where(is_short, count + 2.0**doubling, count - 2.0**doubling)
-        count = np.where(is_open, np.where((low < count) & (count < high), count, (low + high) // 2), np.nan)
+        trial = count + np.where(is_short, 1, -1) * 2.0**step
+        if step:
+            trial = np.where((low < trial) & (trial < high), trial, (low + high) // 2)
+        if step % 4 and step < _MOST_SECANTS:
+            secant = np.ceil(count + (noise - found) * (count - last) / (found - last_found))
+            is_sound = (low <= secant) & (secant <= high) & (abs(found) + abs(last_found) < NEVER) & np.isfinite(secant)
+            trial = np.where(is_sound, np.minimum(np.maximum(secant, low + 1), high - 1), trial)
+        count, last, last_found = np.where(is_open, trial, np.nan), count, found
     return np.where(high < np.inf, high, np.nan) + 0.0
 
 

@@ -5,15 +5,16 @@ from typing import Any
 import numpy as np
 import torch
 from pyro.contrib.zuko import ZukoToPyro
-from pyro.distributions import Delta, FoldedDistribution, MaskedDistribution
+from pyro.distributions import Delta, MaskedDistribution
 from pyro.distributions.torch_distribution import ExpandedDistribution
 from torch import Tensor
 from torch.distributions import Distribution, Independent, Transform, TransformedDistribution
 
 from pyro_causalnf.noise.deferred import Deferred
-from pyro_causalnf.noise.protocol import from_noise, sample_noise, share_rule, to_noise
+from pyro_causalnf.noise.protocol import from_noise, sample_noise, to_noise
+from pyro_causalnf.noise.rank import cdf_of
 
-__all__ = ["WRAPPERS", "innermost", "representative", "unwrapped"]
+__all__ = ["WRAPPERS", "bijections", "innermost", "representative", "spread", "unwrapped"]
 
 WRAPPERS = (MaskedDistribution, ExpandedDistribution, Deferred)
 """The distributions that change neither the values nor the event shape of their `base_dist`."""
@@ -42,15 +43,20 @@ def representative(distribution: Any) -> Distribution:
     return unwrapped(distribution.example if isinstance(distribution, Deferred) else distribution)
 
 
-def _spread(distribution: Distribution, value: Tensor) -> Tensor:
+def spread(distribution: Distribution, value: Tensor) -> Tensor:
     shape = distribution.batch_shape + distribution.event_shape
     return value if value.shape == shape else value.expand(np.broadcast_shapes(value.shape, shape))
 
 
+def _inner(wrapper: Any) -> Distribution:
+    return unwrapped(wrapper) if isinstance(wrapper, ZukoToPyro) else wrapper.base_dist
+
+
 for _wrapper in (*WRAPPERS, ZukoToPyro):
-    sample_noise.register(_wrapper, lambda outer, shape: sample_noise(unwrapped(outer), shape))
-    from_noise.register(_wrapper, lambda outer, noise: from_noise(unwrapped(outer), noise))
-    to_noise.register(_wrapper, lambda outer, value: to_noise(unwrapped(outer), _spread(outer, value)))
+    sample_noise.register(_wrapper, lambda outer, shape: sample_noise(_inner(outer), shape))
+    from_noise.register(_wrapper, lambda outer, noise: from_noise(_inner(outer), noise))
+    to_noise.register(_wrapper, lambda outer, value: to_noise(_inner(outer), spread(outer, value)))
+    cdf_of.register(_wrapper, lambda outer: cdf_of(_inner(outer)))
 
 
 @sample_noise.register
@@ -63,7 +69,7 @@ from_noise.register(Independent, lambda outer, noise: from_noise(outer.base_dist
 to_noise.register(Independent, lambda outer, value: to_noise(outer.base_dist, value))
 
 
-def _bijections(distribution: TransformedDistribution) -> list[Transform]:
+def bijections(distribution: TransformedDistribution) -> list[Transform]:
     for transform in distribution.transforms:
         if not transform.bijective:
             raise TypeError(
@@ -82,20 +88,17 @@ def _(distribution: TransformedDistribution, shape: torch.Size) -> Tensor:
 @from_noise.register
 def _(distribution: TransformedDistribution, noise: Tensor) -> Tensor:
     value = from_noise(distribution.base_dist, noise)
-    for transform in _bijections(distribution):
+    for transform in bijections(distribution):
         value = transform(value)
     return value
 
 
 @to_noise.register
 def _(distribution: TransformedDistribution, value: Tensor) -> Tensor:
-    for transform in reversed(_bijections(distribution)):
+    for transform in reversed(bijections(distribution)):
         value = transform.inv(value)
     return to_noise(distribution.base_dist, value)
 
-
-# Its transform is not bijective, which is the clearer reason to refuse it.
-share_rule(FoldedDistribution, TransformedDistribution)
 
 # A deterministic site ignores its noise.
 sample_noise.register(Delta, lambda delta, shape: delta.v.new_zeros(shape))

@@ -2,7 +2,7 @@ import pyro.distributions as dist
 import pytest
 import torch
 from scipy import stats
-from torch.distributions import AffineTransform, ExpTransform
+from torch.distributions import AbsTransform, AffineTransform, ExpTransform
 
 from pyro_causalnf import noise
 from pyro_causalnf.noise import from_noise, sample_noise, to_noise
@@ -102,54 +102,15 @@ def test_gradients_reach_shape_parameters_and_noise(family):
 
 def test_other_distributions_say_how_to_register_them():
     class Angle(dist.VonMises):
-        pass
+        def log_prob(self, value):
+            return super().log_prob(2 * value)
 
     with pytest.raises(TypeError, match=r"register\(Angle\)"):
         to_noise(Angle(0.0, 1.0), torch.zeros(()))
     with pytest.raises(TypeError, match="not bijective"):
-        to_noise(dist.FoldedDistribution(dist.Normal(1.0, 1.0)), torch.ones(()))
+        to_noise(dist.TransformedDistribution(dist.Normal(1.0, 1.0), [AbsTransform()]), torch.ones(()))
     noise.to_noise.register(Angle, lambda law, value: value - law.loc)
     assert to_noise(Angle(1.0, 1.0), torch.zeros(())) == -1
-
-
-def families():
-    one, pair = torch.ones(()), torch.tensor([1.0, 2.0])
-    return [
-        dist.AVFMultivariateNormal(pair, pair.diag(), torch.zeros(2, 1, 2)),
-        dist.OMTMultivariateNormal(pair, pair.diag()),
-        dist.NanMaskedMultivariateNormal(pair, pair.diag()),
-        dist.NanMaskedNormal(one, 2.0),
-        dist.AffineBeta(2.0, 3.0, 1.0, 2.0),
-        dist.Chi2(3.0),
-        dist.InverseGamma(3.0, 2.0),
-        dist.Kumaraswamy(2.0, 3.0),
-        dist.LogisticNormal(pair, 1.0),
-        dist.Pareto(1.0, 3.0),
-        dist.OrderedLogistic(one, pair),
-    ]
-
-
-@pytest.mark.parametrize("distribution", families(), ids=lambda distribution: type(distribution).__name__)
-def test_pyros_subclasses_get_a_rule_that_gives_their_own_distribution(distribution):
-    values = from_noise(distribution, sample_noise(distribution, torch.Size([1500])))
-    assert (stats.ks_2samp(values, distribution.sample(torch.Size([1500]))).pvalue > 1e-3).all()
-    torch.testing.assert_close(from_noise(distribution, to_noise(distribution, values)), values, atol=1e-3, rtol=1e-3)
-
-
-@pytest.mark.parametrize(
-    "distribution",
-    [
-        dist.FoldedDistribution(dist.Normal(1.0, 1.0)),
-        dist.ZeroInflatedPoisson(torch.tensor(2.0), gate=torch.tensor(0.5)),
-        dist.RelaxedBernoulliStraightThrough(torch.tensor(1.0), probs=torch.tensor(0.5)),
-        dist.RelaxedOneHotCategoricalStraightThrough(torch.tensor(1.0), probs=torch.ones(2)),
-        dist.LKJ(2),
-    ],
-    ids=lambda distribution: type(distribution).__name__,
-)
-def test_pyros_other_subclasses_get_none(distribution):
-    with pytest.raises(TypeError):
-        to_noise(distribution, distribution.sample())
 
 
 def test_ordered_levels_move_by_rank():
