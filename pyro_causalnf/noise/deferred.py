@@ -90,6 +90,13 @@ class Deferred(TorchDistribution):
         return not self.mechanism.domain.discrete if self.mechanism.is_pure else self.first_row.has_rsample
 
     @property
+    def has_enumerate_support(self) -> bool:  # type: ignore[override]
+        return self.example.has_enumerate_support
+
+    def enumerate_support(self, expand: bool = True) -> Tensor:
+        return self.base_dist.enumerate_support(expand)
+
+    @property
     def support(self) -> constraints.Constraint | None:
         return self.example.support
 

@@ -145,7 +145,12 @@ def test_paper_scms_match_an_intervention_on_known_noise(name):
         (FAMILIES["normal"], {"y": 1.0}, ValueError, "'y' depends on 'x'"),
         (FAMILIES["normal"], {"x": 0.0, "y": float("nan")}, ValueError, "'y' holds nan"),
         (FAMILIES["bernoulli"], {"x": 0.0, "y": 7}, ValueError, "'y' holds 7"),
-        (lambda x: dist.VonMises(x, 1.0), {"x": -1.0, "y": 0.0}, TypeError, r"register\(VonMises\)"),
+        (
+            lambda x: dist.Rejector(dist.Normal(x, 1.0), torch.zeros_like, 0.0),
+            {"x": -1.0, "y": 0.0},
+            TypeError,
+            r"register\(Rejector\)",
+        ),
     ],
 )
 def test_mistakes(family, data, error, message):
