@@ -7,13 +7,24 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 import torch
-from pandas.api.types import is_list_like
+from pandas.api.types import is_list_like, is_numeric_dtype
 from torch import Tensor
 
 from pyro_causalnf.errors import listing, unknown, warn
 from pyro_causalnf.graph import CausalGraph
 from pyro_causalnf.mechanisms import Domain
-from pyro_causalnf.tables.columns import Cells, Column, Kind, dequantized, infer_column, with_edges
+from pyro_causalnf.tables.columns import (
+    Cells,
+    Column,
+    Kind,
+    NumericColumn,
+    dequantized,
+    infer_column,
+    to_numbers,
+    with_edges,
+)
+from pyro_causalnf.tables.columns.numeric import number_dtype
+from pyro_causalnf.tables.columns.wild import wild_values
 from pyro_causalnf.tables.devices import moved
 from pyro_causalnf.tables.frames import assemble, named_arrays
 
@@ -53,17 +64,25 @@ class Schema:
             backend: The library of the table.
             counts: How many rows each row stands for.
             graph: Without it, a column's own edges cannot be told from those of its noise, so none becomes a bound.
+                Nor is the schema then one of mechanisms that can take wild cells as missing, or unseen numbers.
         """
         named = {str(label): kind for label, kind in kinds.items()}
         if strays := [label for label in kinds if str(label) not in cells]:
             raise KeyError(f"In kinds: {unknown('node', strays[0], cells)}")
         columns, repeats = {}, np.ones(len(next(iter(cells.values())))) if counts is None else counts
         for node, own in cells.items():
-            column = columns[node] = infer_column(own, named.get(node), repeats)
+            kind, is_natural = named.get(node), ~intervened.get(node, np.False_)
+            wild = () if graph is None else _wild(own, kind, repeats * is_natural)
+            own = own.mask(np.isin(to_numbers(own, own.name), wild)) if wild else own
+            column = infer_column(own, kind, repeats)
             if node in intervened and not column.choices:
                 # The values that an experiment chose would pass for atoms and bounds of the node's own mechanism.
-                natural = infer_column(own, named.get(node), repeats * ~intervened[node])
-                columns[node] = column if natural.choices else replace(natural, span=column.span)
+                natural = infer_column(own, kind, repeats * is_natural)
+                column = column if natural.choices else replace(natural, span=column.span)
+            if wild and isinstance(column, NumericColumn):
+                column = replace(column, dtype=number_dtype(cells[node].dtype), wild=wild)
+                warn(column.wild_message("It is read as a missing cell."))
+            columns[node] = column
         for node, column in columns.items():
             if graph is not None and not dequantize and node not in named and _is_scale(column):
                 columns[node] = replace(column, domain=replace(column.domain, is_open=True))
@@ -118,6 +137,14 @@ class Schema:
     def labels(self, nodes: Iterable[str]) -> pd.Index:
         """Return the labels of the nodes' columns."""
         return pd.Index([self.columns[node].label for node in nodes])
+
+
+def _wild(cells: pd.Series, kind: Kind | None, repeats: np.ndarray) -> tuple[float, ...]:
+    """Find the wild values of a column of numbers, unless the user has said which values it takes."""
+    is_numeric = is_numeric_dtype(cells.dtype) and cells.dtype.kind != "c"
+    if not is_numeric or kind not in (None, "continuous", "integer"):
+        return ()
+    return wild_values(to_numbers(cells, cells.name), repeats)
 
 
 def _is_scale(column: Column) -> bool:

@@ -10,7 +10,7 @@ import pandas as pd
 from torch import Tensor
 
 from pyro_causalnf.tables import TableModel
-from pyro_causalnf.tables.columns import Column, DequantizedColumn, LabelledColumn
+from pyro_causalnf.tables.columns import Column, DequantizedColumn, LabelledColumn, NumericColumn
 
 __all__ = ["Outcome", "levels_of"]
 
@@ -54,6 +54,8 @@ class Outcome:
             raise ValueError(
                 f"{label!r} has levels ({column.describe()}) and no mean. Name one with event= for its probability."
             )
+        if isinstance(column, NumericColumn) and column.wild:
+            raise ValueError(column.wild_message("The mean depends on whether that value is real."))
         bounds = (levels[0], levels[-1]) if levels else (domain.lower, domain.upper)
         if not (mechanism := model.mechanism(model.schema.node(label))).support_is_inferred and (
             mechanism.domain != domain or not levels

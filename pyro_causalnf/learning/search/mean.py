@@ -39,7 +39,7 @@ def with_corrected_mean(
     residual = mean_residual(mechanism(rows.parents), rows.value)
     # A scale can offset a warp, and then the two together change the shape from row to row.
     is_offset = main.shape is not None and main.warp is not None and not main.log_scale.is_constant
-    # A floor, a ceiling or a heap stays where it is. A shape takes it for an edge of the noise, which pins the location.
+    # A floor, a ceiling or a heap stays where it is. A shape takes it for the noise's, which pins the location.
     is_pinned = main.shape is not None and main.grid is not None
     if not (
         main.has_varying_shape

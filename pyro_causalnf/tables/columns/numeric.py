@@ -75,9 +75,15 @@ def _narrowed(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
 
 @dataclass(frozen=True)
 class NumericColumn(Column):
-    """A column whose encoded values are its own, in the data's units."""
+    """A column whose encoded values are its own, in the data's units.
+
+    Attributes:
+        wild: Values of the fitted table that are read as missing, since they lie far beyond all others.
+    """
 
     is_coded = False
+
+    wild: tuple[float, ...] = ()
 
     @property
     def choices(self) -> list[float]:
@@ -85,11 +91,14 @@ class NumericColumn(Column):
 
     def encode(self, cells: Cells) -> np.ndarray:
         values = to_numbers(cells, self.label)
+        if self.wild:
+            values[np.isin(values, self.wild)] = np.nan
         return self._snapped(values) if self.domain.levels else values
 
     def encode_setting(self, cells: Cells) -> np.ndarray:
         # A constant has no range to hold a setting to. The query warns instead.
-        return to_numbers(cells, self.label) if self.kind == "constant" else self.encode(cells)
+        values = to_numbers(cells, self.label)
+        return self._snapped(values) if len(self.domain.levels) > 1 else values
 
     def decode(self, values: np.ndarray, dtype: Any = None) -> Any:
         if dtype is values.dtype:
@@ -117,6 +126,14 @@ class NumericColumn(Column):
         if domain.atoms:
             parts.append(f"mass at {listing(map(_plain, domain.atoms))}")
         return "; ".join(parts)
+
+    def wild_message(self, consequence: str) -> str:
+        """Name the wild values, what follows from them, and the remedies."""
+        return (
+            f"Column {self.label!r} holds {listing(map(_plain, self.wild))}, far beyond its other values "
+            f"({self.span[0]:.4g} to {self.span[1]:.4g}). {consequence} If it is an error or a missing-value code, "
+            f"correct it or make it NaN, and fit again. If it is real, fit with kinds={{{self.label!r}: cnf.Domain()}}."
+        )
 
     def _listed(self, limit: int = 20) -> str:
         return listing(self.choices if is_bool_dtype(self.dtype) else map(_plain, self.choices), limit)

@@ -30,6 +30,8 @@ def column_to_record(column: Column) -> dict[str, Any]:
         record = {"label": _write_label(column.label), "dtype": _write_dtype(dtype)}
         if column.is_coded:
             record["labels"] = list(map(_write_label, column.choices))
+        if isinstance(column, NumericColumn) and column.wild:
+            record["wild"] = column.wild
         _read_dtype(record["dtype"])  # never write what cannot be read back
     except (TypeError, ValueError) as error:
         raise TypeError(f"Cannot save column {column.label!r}: {error}") from None
@@ -44,7 +46,7 @@ def column_from_record(record: dict[str, Any]) -> Column:
     label, dtype = _read_label(record["label"]), _read_dtype(record["dtype"])
     shared = (label, dtype, Domain(**fields), tuple(record["span"]), tuple(record["shares"]))
     labels = tuple(map(_read_label, record.get("labels", ())))
-    column = LabelledColumn(*shared, labels) if labels else NumericColumn(*shared)
+    column = LabelledColumn(*shared, labels) if labels else NumericColumn(*shared, tuple(record.get("wild", ())))
     return dequantized(column) if record.get("dequantized") else column
 
 
