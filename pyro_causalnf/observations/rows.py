@@ -14,6 +14,8 @@ __all__ = ["MAX_DENSE_LEVELS", "MAX_INDICATORS", "Batches", "Rows", "bulk_range"
 
 # The search gives a category an input per level up to here, so that levels can interact. More get level effects.
 MAX_INDICATORS = 32
+# Sparse levels show no interactions, and the ridge on their indicators would leave confounding in the slopes.
+_ROWS_PER_INDICATOR, _FEW_LEVELS = 20, 12
 MAX_DENSE_LEVELS = 200  # beyond this, nothing may have the size of rows times levels
 _EXTREME_ROWS = 12  # too few to show a trend beyond the others
 _ROWS_PER_BLOCK = 25_000  # few enough to stay in the processor's cache
@@ -75,8 +77,10 @@ class Rows:
         reached = self.counts[order].cumsum(0)
         return ordered[torch.searchsorted(reached, ranks * reached[-1]).clamp(max=len(self) - 1)]
 
-    def inputs(self, domains: Mapping[str, Domain], max_indicators: int = MAX_INDICATORS) -> Inputs:
+    def inputs(self, domains: Mapping[str, Domain], max_indicators: int | None = None) -> Inputs:
         """Choose how to standardise the parents. A category with more levels than `max_indicators` is left out."""
+        if max_indicators is None:
+            max_indicators = min(max(int(self.total / _ROWS_PER_INDICATOR), _FEW_LEVELS), MAX_INDICATORS)
         num_levels = [len(domain.levels) if domain.kind == "categorical" else 0 for domain in domains.values()]
         num_levels = [LEFT_OUT if count > max_indicators else count for count in num_levels]
         entries: list[tuple[float, ...]] = []

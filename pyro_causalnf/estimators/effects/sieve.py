@@ -11,7 +11,7 @@ from pyro_causalnf.estimators.effects.population import Population
 from pyro_causalnf.estimators.effects.route import Route
 from pyro_causalnf.estimators.effects.worlds import Values
 from pyro_causalnf.mechanisms import Domain
-from pyro_causalnf.mechanisms.scalar.level_effects import Grouping, LevelEffects
+from pyro_causalnf.mechanisms.scalar.level_effects import Grouping
 from pyro_causalnf.noise import from_noise, sample_noise
 from pyro_causalnf.observations import Rows
 from pyro_causalnf.observations.rows import MAX_INDICATORS
@@ -56,7 +56,9 @@ class Sieve:
         values = population.data[:: math.ceil(len(population) / _SAMPLE_ROWS)].values
         self._typical = {node: column.median() for node, column in values.items()}
         self._held, self._mediating, *self._doses = (
-            Rows(values, values[route.outcome]).inputs({node: model.mechanism(node).domain for node in nodes})
+            Rows(values, values[route.outcome]).inputs(
+                {node: model.mechanism(node).domain for node in nodes}, MAX_INDICATORS
+            )
             for nodes in (route.held, mediators, *([node] for node in route.treatments))
         )
         inputs, scores = self._inputs(values), self._scores(values)
@@ -146,29 +148,22 @@ class Sieve:
 def _indicators(model: StructuralModel, route: Route, population: Population) -> tuple[Grouping | None, Tensor]:
     """List the values that get an indicator, with a penalty for each.
 
-    They are as good as fixed effects, so a confounder's shrunk effects leave no bias. A treatment that is constant
-    at each value can only be compared between values, whose effects then count as random.
+    They act as fixed effects, so shrunk level effects leave no bias. A node at each of whose values a treatment is
+    constant gets none: its values can only be compared as random effects, which the model's uncertainty covers.
     """
-    values, ratios = population.data.values, dict[str, float]()
-    for node in (*route.treatments, *route.responding):
-        for effects in (m for m in model.mechanism(node).modules() if isinstance(m, LevelEffects)):
-            for parent, variance in zip(effects.grouping.parents, effects.variance.tolist(), strict=True):
-                ratio = variance / effects.noise_variance if node in route.responding else 0.0
-                ratios[parent] = max(ratios.get(parent, 0.0), ratio)
-    penalties = {}
-    for node in (node for node in (*route.held, *route.treatments) if node in ratios):
+    values, columns = population.data.values, {}
+    members = (member for node in (*route.treatments, *route.responding) for member in model.mechanism(node).modules())
+    grouped = {parent for member in members if isinstance(member, Grouping) for parent in member.parents}
+    for node in (node for node in (*route.held, *route.treatments) if node in grouped):
         listed, slots = values[node].unique(return_inverse=True)
         others = (values[treatment] for treatment in route.treatments if treatment != node)
         if all((listed.scatter(0, slots, column)[slots] != column).any() for column in others):
-            penalties[node] = _FREE**-2
-        elif ratios[node]:
-            penalties[node] = 1 / ratios[node]
-    if not penalties:
+            columns[node] = listed
+    if not columns:
         return None, population.weight[:0]
-    grouping = Grouping.of({node: values[node] for node in penalties})
-    # The model's own uncertainty covers a value that no row holds.
-    penalty = grouping.per_slot(population.weight.new_tensor(list(penalties.values())))
-    return grouping, penalty.masked_fill(grouping.values.isinf(), _NEGLIGIBLE**-2)
+    grouping = Grouping.of(columns)
+    # That uncertainty also covers a value that no row holds.
+    return grouping, torch.full_like(grouping.values, _FREE).masked_fill(grouping.values.isinf(), _NEGLIGIBLE) ** -2
 
 
 def _arms(value: Tensor, domain: Domain) -> Tensor:

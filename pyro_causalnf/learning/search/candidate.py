@@ -97,7 +97,7 @@ class Candidate(Generic[MechanismT]):
     def offset(self) -> Tensor | float:
         """Return the level effects' part in the location."""
         effects = self.mechanism.by_value
-        return 0.0 if effects is None else effects(self.rows.parents).detach()
+        return 0.0 if effects is None else effects(self.rows.parents)[0].detach()
 
     def location_problem(self, known_variance: bool = True) -> Problem:
         """Return the working regression of iteratively reweighted least squares, at the present location."""

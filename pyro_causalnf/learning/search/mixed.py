@@ -7,7 +7,7 @@ from typing import cast
 
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize
+from torch.nn.functional import normalize, pad
 
 from pyro_causalnf.learning.learner import Reduce
 from pyro_causalnf.learning.search.bordered import Curvature, LevelGram, level_sums
@@ -16,6 +16,7 @@ from pyro_causalnf.learning.search.design import Design
 from pyro_causalnf.learning.search.mundlak import MEANS_PRECISION, input_moments, level_means
 from pyro_causalnf.learning.search.objective import Objective
 from pyro_causalnf.mechanisms.scalar.level_effects import Grouping, LevelEffects
+from pyro_causalnf.mechanisms.scalar.numeric import Numeric
 from pyro_causalnf.mechanisms.scalar.regression import RegressionMechanism
 from pyro_causalnf.observations import Batches, Rows
 
@@ -92,6 +93,11 @@ class MixedObjective(Objective):
         occam = float(self.level_precision @ deviations.square() - kept.log().sum()) / 2
         return float((1 - kept).sum()), occam + self.sizes[0]
 
+    def widening(self, curvature: Curvature) -> float:
+        """Return the factor by which the effects made a fitted scale too small, as they took in part of the noise."""
+        used = self.complexity(curvature)[0] / float(self.counts.sum() / len(self.effects.variance))
+        return (1 - min(used, 0.9)) ** -0.5 if isinstance(self.mechanism, Numeric) else 1.0
+
     def keep_posterior(self, curvature: Curvature) -> None:
         """Extend the mechanism's posterior to the level effects, and drop those of values that do not repeat."""
         effects, own, count = self.effects, cast(Tensor, self.mechanism.posterior_root), self.sizes[0]
@@ -100,20 +106,19 @@ class MixedObjective(Objective):
         dense = torch.block_diag(root[:count, :count], own)
         dense[:count, count:] = following @ own
         shared = self.means @ dense[:count] - curvature.response @ dense
-        variance = 1 / cast(LevelGram, curvature.levels).diagonal
+        widening = self.widening(curvature)
+        doubt = widening**2 / cast(LevelGram, curvature.levels).diagonal
 
         # A value with no effect of its own is as uncertain as the effects are varied, their prior means included.
-        is_other = effects.grouping.values.isinf()
-        means = effects.grouping.by_parent(self.means @ self.weights()[:count]).values()
-        variance[is_other] += torch.stack([mean.square().mean() for mean in means])
+        grouping, is_other = effects.grouping, effects.grouping.values.isinf()
+        means = grouping.by_parent(self.means @ self.weights()[:count]).values()
+        doubt[is_other] = effects.variance + torch.stack([mean.square().mean() for mean in means])
         kept = is_other | (self.counts >= _LEAST_ROWS)
-        sizes = [int(flags.sum()) for flags in effects.grouping.by_parent(kept).values()]
-        self.mechanism.by_value = effects.regrouped(
-            Grouping(effects.grouping.parents, sizes, effects.grouping.values[kept])
-        )
-        apart = variance[kept, None].sqrt() * _near_identity(sum(sizes)).to(variance)
-        below = torch.cat([dense[count:], dense.new_zeros(len(own), apart.shape[1])], 1)
-        self.mechanism.posterior_root = torch.cat([torch.cat([shared[kept], apart], 1), below])
+        sizes = [int(flags.sum()) for flags in grouping.by_parent(kept).values()]
+        self.mechanism.by_value = effects.regrouped(Grouping(grouping.parents, sizes, grouping.values[kept]))
+        self.mechanism.by_value.doubt = doubt = doubt[kept]
+        apart = pad(doubt[:, None].sqrt() * _near_identity(len(doubt)).to(doubt), (0, 0, 0, len(own)))
+        self.mechanism.posterior_root = torch.cat([widening * torch.cat([shared[kept], dense[count:]]), apart], 1)
 
 
 def _near_identity(size: int) -> Tensor:

@@ -14,6 +14,7 @@ from pyro_causalnf.learning.search.bordered import Curvature
 from pyro_causalnf.learning.search.mixed import MixedObjective, all_values
 from pyro_causalnf.learning.search.objective import Objective
 from pyro_causalnf.mechanisms.scalar.block import ParameterBlock
+from pyro_causalnf.mechanisms.scalar.numeric import Numeric
 from pyro_causalnf.mechanisms.scalar.regression import RegressionMechanism
 from pyro_causalnf.observations import Batches, Rows
 
@@ -77,6 +78,8 @@ def maximise(
         optimum = Optimum(optimum.log_density, dof, has_converged, *objective.complexity(curvature))
         if is_final:
             objective.keep_posterior(curvature)
+            if isinstance(mechanism, Numeric):
+                mechanism.log_scale.affine.weight[0] += math.log(objective.widening(curvature))
     return optimum
 
 

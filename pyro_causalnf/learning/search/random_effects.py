@@ -135,7 +135,8 @@ class LocationSearch:
         weight = level_sums(slots, size, problem.weight[None])[:, 0]
         residual, value = level_sums(slots, size, per_row * problem.weight).T / weight
         unshrunk = effects.grouping.by_parent(effects.weight.detach())[name][:-1] + residual
-        variance = effects.variance[self.chosen.index(name)] + effects.noise_variance * problem.weight.mean() / weight
+        noise = problem.variance(problem.squared_error(mixed.prediction), mixed.dof)
+        variance = effects.variance[self.chosen.index(name)] + noise / weight
         curve = FunctionSearch(self.generator).fit(Problem(value[None], unshrunk, 1 / variance, size), networks=False)
         return curve.prediction[slots[0]] if len(curve.terms) > 1 else None
 
@@ -176,8 +177,7 @@ class LocationSearch:
         change, mean_slopes = slopes.split([len(line.weight), len(vague)])
         terms = [Affine(line.weight + change, line.precision), *fit.terms[1:]]
         smooth = replace(fit, terms=terms, prediction=fit.prediction + change @ features[: len(change)])
-        row_noise = noise * problem.num_rows / float(problem.weight.sum())
-        effects = LevelEffects(grouping, means @ mean_slopes + deviations, variance, row_noise)
+        effects = LevelEffects(grouping, means @ mean_slopes + deviations, variance)
         return MixedFit(terms, prediction, dof, smooth=smooth, effects=effects)
 
 

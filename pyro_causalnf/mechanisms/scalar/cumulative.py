@@ -1,5 +1,8 @@
 """The proportional-odds model of a binary or ordinal node (McCullagh, 1980)."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid, pad
@@ -13,6 +16,9 @@ from pyro_causalnf.mechanisms.scalar.regressor import Regressor
 from pyro_causalnf.saving import saved_as
 
 __all__ = ["Cumulative", "Cutpoints"]
+
+# Normal noise of variance v flattens a logit by 1 / sqrt(1 + this * v) (Zeger, Liang and Albert, 1988).
+_FLATTENING = 0.346
 
 
 @saved_as("Cutpoints")
@@ -47,15 +53,22 @@ class Cumulative(RegressionMechanism):
         super().__init__(inputs, domain, location, posterior_root)
         self.cutpoints = cutpoints
 
-    def distribution(self, batch_shape: torch.Size, location: Tensor, cutpoints: tuple[Tensor, Tensor]) -> Levels:
+    def with_effect(self, outputs: Mapping[str, Any], effect: Tensor, doubt: Tensor) -> dict[str, Any]:
+        return {"location": outputs["location"] + effect, "slope": (1 + _FLATTENING * doubt).rsqrt()}
+
+    def distribution(
+        self, batch_shape: torch.Size, location: Tensor, cutpoints: tuple[Tensor, Tensor], slope: Tensor | None = None
+    ) -> Levels:
         cuts, log_widths = cutpoints
         # Levels come first in memory, since passes along a short last axis are slow.
         by_level = (-1,) + (1,) * location.dim()
-        margins = cuts.view(by_level) - location
+        margins, log_widths = cuts.view(by_level) - location, log_widths.view(by_level)
+        if slope is not None:
+            margins, log_widths = margins * slope, (-torch.expm1(-cuts.diff().view(by_level) * slope)).log()
         log_below = logsigmoid(margins)
         # sigmoid(b) - sigmoid(a) = sigmoid(b) sigmoid(-a) (1 - exp(a - b)), which loses no digits.
         log_above = log_below - margins
-        inner = log_below[1:] + log_above[:-1] + log_widths.view(by_level)
+        inner = log_below[1:] + log_above[:-1] + log_widths
         logits = torch.cat([log_below[:1], inner, log_above[-1:]]).movedim(0, -1)
         return over_levels(logits, self.domain, batch_shape)
 

@@ -14,7 +14,7 @@ from pyro_causalnf.saving import saved_as
 
 __all__ = ["Frequencies"]
 
-_PRIOR_ROWS = 1.0  # spread over all levels, which keeps one that the rows lack possible
+_LEAST_COUNT = 0.5  # of the rarest level's; keeps a level that the rows lack possible
 
 
 @saved_as("Frequencies")
@@ -31,7 +31,7 @@ class Frequencies(SearchedMechanism):
         self.register_buffer("counts", counts)
 
     def forward(self, values: Values) -> OrderedLevels:
-        counts = self.counts + _PRIOR_ROWS / len(self.counts)
+        counts = self.counts.maximum(_LEAST_COUNT * self.counts.where(self.counts > 0, torch.inf).min())
         return _SharedLevels((counts / counts.sum()).log(), self.domain, torch.Size())
 
     def regressions(self) -> Iterator[Regression]:

@@ -65,23 +65,26 @@ class LevelEffects(nn.Module):
         grouping: The parents and their values.
         weight: The effect in each slot.
         variance: Per parent, the prior variance of its effects.
-        noise_variance: That of a typical row, in the same units.
+        doubt: The posterior variance in each slot, which the node's distribution takes in. Zero during a search.
     """
 
     variance: Tensor
+    doubt: Tensor
 
-    def __init__(self, grouping: Grouping, weight: Tensor, variance: Tensor, noise_variance: float) -> None:
+    def __init__(self, grouping: Grouping, weight: Tensor, variance: Tensor, doubt: Tensor | None = None) -> None:
         super().__init__()
         self.grouping = grouping
         self.weight = nn.Parameter(weight.clone())
         self.register_buffer("variance", variance)
-        self.noise_variance = noise_variance
+        self.register_buffer("doubt", torch.zeros_like(weight) if doubt is None else doubt)
 
-    def forward(self, values: Mapping[str, Tensor]) -> Tensor:
-        return self.weight.take(self.grouping(values)).sum(0)
+    def forward(self, values: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
+        """Return each row's effect, and its posterior variance."""
+        slots = self.grouping(values)
+        return self.weight[slots].sum(0), self.doubt[slots].sum(0)
 
     def regrouped(self, grouping: Grouping) -> "LevelEffects":
         """Return the same effects on other lists of values."""
         listed = grouping.by_parent(grouping.values)
         slots = [self.grouping(dict.fromkeys(listed, values))[place] for place, values in enumerate(listed.values())]
-        return LevelEffects(grouping, self.weight.detach()[torch.cat(slots)], self.variance, self.noise_variance)
+        return LevelEffects(grouping, self.weight.detach()[torch.cat(slots)], self.variance)

@@ -59,12 +59,18 @@ class RegressionMechanism(SearchedMechanism):
         inputs, batch_shape = read(values)
         outputs = fixed | {name: function(view(inputs)).view(batch_shape) for name, view, function in functions}
         if self.by_value is not None:
-            outputs["location"] = (outputs["location"] + self.by_value(values)).expand(batch_shape)
+            effect, doubt = (part.expand(batch_shape) for part in self.by_value(values))
+            outputs |= self.with_effect(outputs, effect, doubt)
         return self.distribution(batch_shape, **outputs)
 
     @abstractmethod
     def distribution(self, batch_shape: torch.Size, *outputs: Any, **named_outputs: Any) -> TorchDistribution:
         """Build the distribution from each of `components()`: a regressor's values, or a block's `function()`."""
+
+    def with_effect(self, outputs: Mapping[str, Any], effect: Tensor, doubt: Tensor) -> dict[str, Any]:
+        """Return the outputs that change when a normal effect, of variance `doubt`, is added to the location."""
+        log_scale = torch.logaddexp(2 * outputs["log_scale"], doubt.log()) / 2
+        return {"location": outputs["location"] + effect, "log_scale": log_scale}
 
     def regressions(self) -> Iterator[Regression]:
         yield self, lambda parents, value: value
