@@ -134,6 +134,18 @@ class Schema:
         arrays = [self.columns[node].decode(values[node].detach().cpu().contiguous().numpy()) for node in nodes]
         return assemble(arrays, self.labels(nodes), pd.RangeIndex(len(arrays[0])) if index is None else index)
 
+    def require_no_wild(self, values: Mapping[str, Tensor], nodes: Iterable[str], counts: Tensor | None) -> None:
+        """Raise if new rows hold a value of one of `nodes` that would rule an average over them."""
+        for node in nodes:
+            column, cells = self.columns[node], values[node].cpu().numpy()
+            if isinstance(column, NumericColumn) and ((cells < column.span[0]) | (cells > column.span[1])).any():
+                wild = wild_values(cells, np.ones(len(cells)) if counts is None else counts.cpu().numpy())
+                if strays := [value for value in wild if not column.span[0] <= value <= column.span[1]]:
+                    raise ValueError(
+                        f"Column {column.label!r} holds {strays[0]:.7g}, far beyond its other values and the fitted "
+                        "data, so it would rule the average. Correct it, make it NaN, or leave its row out."
+                    )
+
     def labels(self, nodes: Iterable[str]) -> pd.Index:
         """Return the labels of the nodes' columns."""
         return pd.Index([self.columns[node].label for node in nodes])
