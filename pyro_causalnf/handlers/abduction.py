@@ -1,7 +1,7 @@
 """The handlers `abduct` and `counterfactual`."""
 
 import functools
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Container, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -122,7 +122,7 @@ def counterfactual(
             if guide is not None:
                 _draw_from_guide(query, guide, args, kwargs)
             factual = _factual_run(query, only_marked)
-            with do(data=interventions), _CounterfactualRun(factual):
+            with do(data=interventions), _CounterfactualRun(factual, interventions):
                 return factual, query.model()
 
         return world({}, {})[1] if sampler is None else sampler(world)
@@ -174,9 +174,9 @@ def _factual_run(query: Query, only_marked: bool = True) -> FactualRun:
 class _CounterfactualRun(SiteHandler):
     """Runs the model again, on the noise and the minibatches of the factual run."""
 
-    def __init__(self, factual: FactualRun) -> None:
+    def __init__(self, factual: FactualRun, targets: Container[object]) -> None:
         super().__init__({})
-        self.factual = factual
+        self.factual, self.targets = factual, targets
         self.diverged = False
         self.settled: Tensor | None = None
 
@@ -193,7 +193,9 @@ class _CounterfactualRun(SiteHandler):
             # What inner handlers did is part of the model, not of this query.
             msg["infer"][SITE] = site
             site.source, source.unchanged = source, None if self.diverged else site.distribution
-            site.resolve(msg)
+            # The enclosing `do` resolves its own targets.
+            if name not in self.targets:
+                site.resolve(msg)
         else:
             if msg["is_observed"] and supplied_value(name) is None:
                 # This branch of the model did not happen, so its `obs=` is not about this site.

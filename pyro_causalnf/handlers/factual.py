@@ -11,7 +11,7 @@ import torch
 from pyro.distributions import Delta, MaskedDistribution, NanMaskedNormal, Unit
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
-from torch.distributions import AffineTransform, Categorical, Distribution, Independent, constraints
+from torch.distributions import AffineTransform, Categorical, Distribution, Independent, Normal, constraints
 
 from pyro_causalnf.handlers.deterministic import computed_value
 from pyro_causalnf.handlers.messengers import SiteHandler
@@ -23,6 +23,8 @@ from pyro_causalnf.interventions import as_tensor, broadcast, moves_with_parents
 from pyro_causalnf.noise.wrappers import representative
 
 __all__ = ["DrawShapeError", "FactualRun", "Query", "SiteValue"]
+
+_WITH_PARAMETERS, _IMMUTABLE = (Distribution, AffineTransform), {torch.Size, bool, int, type(None)}
 
 
 class SiteValue(NamedTuple):
@@ -52,10 +54,6 @@ class Query:
     subsamples: dict[str, Tensor] = field(default_factory=dict)
     mask: Any = None
     solved: dict[str, SiteValue] = field(default_factory=dict)
-
-    def supplied(self, name: str, replayed: bool = True) -> Any:
-        """Return the value that the posterior or an enclosing handler holds for a site, or None."""
-        return self.posterior[name] if name in self.posterior else supplied_value(name, replayed)
 
 
 class DrawShapeError(ValueError):
@@ -190,7 +188,7 @@ class FactualRun(SiteHandler):
         is_data = name in self.values or msg["is_observed"]
         given = self.values.get(name, msg["value"])
         if given is None:
-            given = self._posterior_draw(site) if name in self.query.posterior else supplied_value(name)
+            given = self._posterior_draw(site) if name in self.query.posterior else self._supplied(name)
         known = self._unmasked(msg, site, msg["fn"]) if is_data else None
         is_unscored = known is False and name not in self.values
         known = known if isinstance(known, Tensor) else None
@@ -209,6 +207,12 @@ class FactualRun(SiteHandler):
             if not is_unscored:
                 self.evidence[name] = SiteValue(distribution, value, known)
                 self.observed += [name] * (is_data or name in self.query.solved)
+
+    def _supplied(self, name: str, replayed: bool = True) -> Any:
+        """Return the value that the posterior or an enclosing handler holds for a site, or None."""
+        if name in self.query.posterior:
+            return self.query.posterior[name]
+        return supplied_value(name, replayed) if self.outer else None
 
     def _posterior_draw(self, site: Site) -> Tensor:
         """Unlike data, a draw must have its site's shape. Other sizes would be chains, or rows of another table."""
@@ -243,7 +247,7 @@ class FactualRun(SiteHandler):
             given = self.values[name]
         elif given is None or _is_view(given, site.computed):
             # A stored value matters only if it can tell of a latent site, and only if it is for these rows.
-            given = self.query.supplied(name, replayed=False) if self.has_guessed and not is_ours else None
+            given = self._supplied(name, replayed=False) if self.has_guessed and not is_ours else None
             given = None if given is None else as_tensor(name, given)
             given = given.reshape(delta.v.shape) if given is not None and given.numel() == delta.v.numel() else None
             self.stored.add(name)
@@ -299,7 +303,7 @@ class FactualRun(SiteHandler):
         if hasattr(example, "like"):
             value = value.to(example.like)
         elif not (isinstance(given, Tensor) and value.is_floating_point()) or isinstance(example, Categorical):
-            value = value.to(self._draw(example))
+            value = value.to(example.loc if type(example) is Normal else self._draw(example))
         return _expanded(value, shape)
 
     def _pyro_sample(self, msg: Message) -> None:
@@ -307,7 +311,7 @@ class FactualRun(SiteHandler):
             return super()._pyro_sample(msg)
         name, msg["stop"] = msg["name"], True
         if msg["value"] is None:
-            msg["value"] = self.query.subsamples[name] if name in self.query.subsamples else supplied_value(name)
+            msg["value"] = self.query.subsamples[name] if name in self.query.subsamples else self._supplied(name)
         if msg["value"] is None:
             msg["value"] = self._draw(msg["fn"])
             self._drawn_plates.add(name)
@@ -330,10 +334,11 @@ def _snapshot(item: Any) -> Any:
         return item[tuple(slice(None if step else 1) for step in item.stride())].clone().expand_as(item)
     if type(item) is list:
         return [_snapshot(part) for part in item]
-    if not isinstance(item, Distribution | AffineTransform):
+    if not isinstance(item, _WITH_PARAMETERS):
         return item
     copy = object.__new__(type(item))
-    vars(copy).update({key: None if key == "_inv" else _snapshot(part) for key, part in vars(item).items()})
+    parts = {key: part if type(part) in _IMMUTABLE else _snapshot(part) for key, part in vars(item).items()}
+    vars(copy).update(parts, **({"_inv": None} if "_inv" in parts else {}))
     return copy
 
 
