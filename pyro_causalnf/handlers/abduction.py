@@ -115,17 +115,17 @@ def counterfactual(
     elif return_sites is not None or parallel:
         raise TypeError("return_sites and parallel are about many draws. Give num_samples or posterior_samples too.")
 
+    def world(args: Any, kwargs: Any, posterior: dict[str, Tensor], subsamples: dict[str, Tensor]) -> Any:
+        query = Query(functools.partial(fn, *args, **kwargs), values, posterior, subsamples)
+        if guide is not None:
+            _draw_from_guide(query, guide, args, kwargs)
+        factual = _factual_run(query, only_marked)
+        with do(data=interventions), _CounterfactualRun(factual, interventions):
+            return factual, query.model()
+
     @functools.wraps(fn, updated=())
     def model(*args: Any, **kwargs: Any) -> Any:
-        def world(posterior: dict[str, Tensor], subsamples: dict[str, Tensor]) -> tuple[FactualRun, Any]:
-            query = Query(functools.partial(fn, *args, **kwargs), values, posterior, subsamples)
-            if guide is not None:
-                _draw_from_guide(query, guide, args, kwargs)
-            factual = _factual_run(query, only_marked)
-            with do(data=interventions), _CounterfactualRun(factual, interventions):
-                return factual, query.model()
-
-        return world({}, {})[1] if sampler is None else sampler(world)
+        return world(args, kwargs, {}, {})[1] if sampler is None else sampler(functools.partial(world, args, kwargs))
 
     return model
 

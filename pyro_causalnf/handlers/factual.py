@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cache
 from itertools import dropwhile
 from typing import Any, NamedTuple
 
@@ -11,20 +12,19 @@ import torch
 from pyro.distributions import Delta, MaskedDistribution, NanMaskedNormal, Unit
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
-from torch.distributions import AffineTransform, Categorical, Distribution, Independent, Normal, constraints
+from torch.distributions import Categorical, Distribution, Independent, Normal, constraints
 
 from pyro_causalnf.handlers.deterministic import computed_value
 from pyro_causalnf.handlers.messengers import SiteHandler
 from pyro_causalnf.handlers.randomness import RandomnessWatch
 from pyro_causalnf.handlers.site import SITE, Message, Site, wide_dims
+from pyro_causalnf.handlers.snapshot import snapshot
 from pyro_causalnf.handlers.sources import FactualSite, UnscoredSite
 from pyro_causalnf.handlers.stack import PARENTS, supplied_value
 from pyro_causalnf.interventions import as_tensor, broadcast, moves_with_parents, require_possible, support_of
 from pyro_causalnf.noise.wrappers import representative
 
 __all__ = ["DrawShapeError", "FactualRun", "Query", "SiteValue"]
-
-_WITH_PARAMETERS, _IMMUTABLE = (Distribution, AffineTransform), {torch.Size, bool, int, type(None)}
 
 
 class SiteValue(NamedTuple):
@@ -109,13 +109,13 @@ class FactualRun(SiteHandler):
         self.is_random = self.is_complete = self.has_guessed = self._has_own_code = False
         self._declared: dict[str, Any] = {}
         self._drawn_plates: set[str] = set()
-        self._watch = RandomnessWatch() if guesses is None else None
+        self.watch = RandomnessWatch() if guesses is None else None
 
     def __call__(self) -> "FactualRun":  # type: ignore[override]
         with self:
             self.query.model()
         self.is_complete = True
-        self.is_random = self._has_own_code and self._watch is not None and self._watch.has_seen_draws()
+        self.is_random = self._has_own_code and self.watch is not None and self.watch.has_seen_draws()
         return self
 
     def rerun(self, guesses: Mapping[str, Tensor], until: str | None = None) -> "FactualRun":
@@ -161,14 +161,14 @@ class FactualRun(SiteHandler):
             msg["value"] = inner.given
         site = Site(msg, self.units)
         if declared is None:
-            site.distribution = _snapshot(site.distribution)
+            site.distribution = snapshot(site.distribution)
         if isinstance(msg["fn"], Unit):
             self.evidence[name] = SiteValue(msg["fn"], msg["value"], self._unmasked(msg, site))
         elif site.computed is None:
             self._random_site(msg, site)
         elif inner is not None and inner.interventions and name in self.values:
             # The data say what happened, also at a site that an inner `do` sets to something else.
-            msg["value"] = self.overruled[name] = self._converted(inner, self.values[name], constraints.real)
+            msg["value"] = self.overruled[name] = self._converted(inner, self.values[name], is_computed=True)
         elif name not in self.reparametrised:
             self._deterministic_site(msg, site, is_ours=inner is not None)
         if declared is None:
@@ -192,7 +192,7 @@ class FactualRun(SiteHandler):
         known = self._unmasked(msg, site, msg["fn"]) if is_data else None
         is_unscored = known is False and name not in self.values
         known = known if isinstance(known, Tensor) else None
-        value = None if given is None else self._converted(site, given, support_of(distribution), known)
+        value = None if given is None else self._converted(site, given, known)
         if name in self.query.solved:
             _, value, known = self.query.solved[name]
         if value is None or (known is not None and not known.all()):
@@ -237,7 +237,7 @@ class FactualRun(SiteHandler):
         return value
 
     def _draw(self, distribution: Distribution) -> Tensor:
-        return distribution.sample() if self._watch is None else self._watch.excusing(distribution.sample)
+        return distribution.sample() if self.watch is None else self.watch.excusing(distribution.sample)
 
     def _deterministic_site(self, msg: Message, site: Site, is_ours: bool) -> None:
         name, delta, given = site.name, site.distribution, msg["value"]
@@ -256,7 +256,7 @@ class FactualRun(SiteHandler):
             # `pyro.deterministic` masks its own Delta, which says nothing of the data.
             known = self._unmasked(msg, site, None if msg["infer"].get("_deterministic") else msg["fn"])
             known = known if isinstance(known, Tensor) else None
-            value = self._converted(site, given, constraints.real, known)
+            value = self._converted(site, given, known, is_computed=True)
             value = value if known is None else torch.where(known, value, delta.v)
             self.equations[name] = SiteValue(delta, value, known)
             if name not in self.stored:
@@ -266,6 +266,9 @@ class FactualRun(SiteHandler):
 
     def _unmasked(self, msg: Message, site: Site, distribution: Any = None) -> Any:
         """Combine all masks on a site into None, False, or a tensor that broadcasts with its value."""
+        has_none = msg["mask"] is None and self.query.mask is None and type(msg["scale"]) is float
+        if has_none and not _can_mask(distribution.__class__):
+            return None
         masks = [(mask, len(site.distribution.event_shape)) for mask in (msg["mask"], self.query.mask)]
         if isinstance(msg["scale"], Tensor) and not msg["scale"].all():
             masks.append((msg["scale"] != 0, len(site.distribution.event_shape)))
@@ -283,23 +286,25 @@ class FactualRun(SiteHandler):
                 known = mask & known if isinstance(known, Tensor) else mask
         return known
 
-    def _converted(self, site: Site, given: Any, support: Any, known: Tensor | None = None) -> Tensor:
+    def _converted(self, site: Site, given: Any, known: Tensor | None = None, is_computed: bool = False) -> Tensor:
         """Check data for a site, and give it the site's minibatch, shape and dtype."""
-        name, distribution, event_dim = site.name, site.distribution, len(site.distribution.event_shape)
-        value = site.subsampled(as_tensor(name, given), event_dim)
-        shape = broadcast(name, value.shape, distribution.batch_shape + distribution.event_shape)
-        rows = shape[: len(shape) - event_dim]
-        if rows != distribution.batch_shape:
-            self.units |= {dim: rows[dim] for dim in wide_dims(rows) - wide_dims(distribution.batch_shape)}
+        name, distribution, value = site.name, site.distribution, as_tensor(site.name, given)
+        batch, event = distribution.batch_shape, distribution.event_shape
+        if value.shape != (shape := batch + event):
+            value = site.subsampled(value, len(event))
+            shape = broadcast(name, value.shape, shape)
+            rows = shape[: len(shape) - len(event)]
+            self.units |= {dim: rows[dim] for dim in wide_dims(rows) - wide_dims(batch)}
         if known is not None:
             # Padding may be anything, NaN included.
             value = torch.where(known, value, self._draw(distribution))
             shape = broadcast(name, value.shape, shape)
-        # A support may move with a guess. The likelihood then does too, which is the better complaint.
-        fixed_support = constraints.real if self.has_guessed and moves_with_parents(support) else support
-        require_possible(f"The data for {name!r} holds", _expanded(value, shape), fixed_support)
-        # A hand-written real site follows the precision of its data. Others take the dtype of their own values.
         example = representative(distribution)
+        support = constraints.real if is_computed else support_of(example)
+        # A support may move with a guess. The likelihood then does too, which is the better complaint.
+        support = constraints.real if self.has_guessed and moves_with_parents(support) else support
+        require_possible(f"The data for {name!r} holds", _expanded(value, shape), support)
+        # A hand-written real site follows the precision of its data. Others take the dtype of their own values.
         if hasattr(example, "like"):
             value = value.to(example.like)
         elif not (isinstance(given, Tensor) and value.is_floating_point()) or isinstance(example, Categorical):
@@ -325,21 +330,9 @@ class FactualRun(SiteHandler):
         msg["value"] = True
 
 
-def _snapshot(item: Any) -> Any:
-    """Copy a distribution's tensors, which the model may overwrite before the noise is abducted."""
-    if isinstance(item, Tensor):
-        # An expanded tensor stays expanded, so that it takes no more memory and gives the same bits.
-        if 0 not in item.stride():
-            return item.clone()
-        return item[tuple(slice(None if step else 1) for step in item.stride())].clone().expand_as(item)
-    if type(item) is list:
-        return [_snapshot(part) for part in item]
-    if not isinstance(item, _WITH_PARAMETERS):
-        return item
-    copy = object.__new__(type(item))
-    parts = {key: part if type(part) in _IMMUTABLE else _snapshot(part) for key, part in vars(item).items()}
-    vars(copy).update(parts, **({"_inv": None} if "_inv" in parts else {}))
-    return copy
+@cache
+def _can_mask(family: type) -> bool:
+    return issubclass(family, MaskedDistribution | Independent | NanMaskedNormal)
 
 
 def _expanded(value: Tensor, shape: torch.Size) -> Tensor:

@@ -20,6 +20,7 @@ from torch.distributions import Distribution, constraints
 from pyro_causalnf.errors import unknown
 from pyro_causalnf.handlers.columns import graph_of
 from pyro_causalnf.handlers.deterministic import computed_value
+from pyro_causalnf.handlers.randomness import RandomnessWatch
 from pyro_causalnf.handlers.site import SITE, Message, Site, SiteIntervention, wide_dims
 from pyro_causalnf.handlers.sources import GivenNoise
 from pyro_causalnf.handlers.stack import enclosing_handlers, supplied_value
@@ -35,6 +36,9 @@ _SETTLED, _COPIED = "causal_settled", "causal_copied"
 class SiteHandler(Messenger):
     """Acts on the sites named in `values`, and raises on exit if one of them never came."""
 
+    watch: RandomnessWatch | None = None
+    """If set, looks out for the model's own random numbers, which those of inner handlers are not."""
+
     def __init__(self, values: Mapping[Any, Any], strict: bool = True) -> None:
         super().__init__()
         self.values, self.strict = values, strict
@@ -43,12 +47,13 @@ class SiteHandler(Messenger):
         self.outer: list[Messenger] = []
         self.conditions: list[ConditionMessenger] = []
         self.reparams: list[ReparamMessenger] = []
-        self._until_sampled = ExitStack()
+        self._until_sampled: ExitStack | None = None
 
     def __enter__(self) -> Self:
         self.seen, self.outer = {}, enclosing_handlers()
         self.conditions = [handler for handler in self.outer if isinstance(handler, ConditionMessenger)]
         self.reparams = [handler for handler in self.outer if isinstance(handler, ReparamMessenger)]
+        self._until_sampled = ExitStack() if self.reparams else None
         return super().__enter__()
 
     def __exit__(self, *error: Any) -> None:
@@ -85,17 +90,20 @@ class SiteHandler(Messenger):
 
     def block_reparams(self) -> None:
         """Hide the current site from an outer `poutine.reparam`: nothing random is left in it to reparametrise."""
-        if self.reparams:
+        if self._until_sampled:
             self._until_sampled.enter_context(block_messengers(self.reparams.__contains__))
 
     def _unblock(self) -> None:
-        if self.reparams:
+        if self._until_sampled:
             self._until_sampled.close()
 
     def resolve(self, msg: Message) -> None:
         """Apply what the handlers have asked of a site so far."""
         site = msg["infer"][SITE]
-        site.resolve(msg)
+        if watches := [handler.watch for handler in self.outer if isinstance(handler, SiteHandler) and handler.watch]:
+            watches[-1].excusing(lambda: site.resolve(msg))
+        else:
+            site.resolve(msg)
         if site.fixed is not None:
             self.block_reparams()
         if site.fixed is not None and any(site.name in handler.data for handler in self.conditions):
@@ -200,7 +208,7 @@ class _Do(_Editor):
         return is_random and bool(self.scenario_dims & wide_dims(msg["fn"].batch_shape))
 
     def _require_no_inner_do(self, name: str) -> None:
-        inner = (handler for handler in enclosing_handlers() if handler not in self.outer)
+        inner = enclosing_handlers()[len(self.outer) :]
         if any(isinstance(handler, DoMessenger) and handler.data.get(name) is not None for handler in inner):
             raise ValueError(f"An inner poutine.do sets {name!r}, and hides that from this intervention. Use cnf.do.")
 

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 __all__ = ["RandomnessWatch"]
 
@@ -20,18 +19,27 @@ class RandomnessWatch:
     """Watches torch's, NumPy's and Python's generators from the moment it is made."""
 
     def __init__(self) -> None:
-        self._torch, self._others, self._has_moved = torch.get_rng_state(), (random.getstate(), _numpy_state()), False
+        self._torch, self._others, self._has_moved = _torch_state(), (_python_state(), _numpy_state()), False
 
-    def excusing(self, draw: Callable[[], Tensor]) -> Tensor:
+    def excusing(self, draw: Callable[[], Any]) -> Any:
         """Make a draw of our own."""
-        self._has_moved |= not torch.equal(self._torch, torch.get_rng_state())
+        self._has_moved |= self._torch != _torch_state()
         value = draw()
-        self._torch = torch.get_rng_state()
+        self._torch = _torch_state()
         return value
 
     def has_seen_draws(self) -> bool:
-        is_same = torch.equal(self._torch, torch.get_rng_state())
-        return self._has_moved or not is_same or self._others != (random.getstate(), _numpy_state())
+        return self._has_moved or self._torch != _torch_state() or self._others != (_python_state(), _numpy_state())
+
+
+def _torch_state() -> bytes:
+    return torch.get_rng_state().numpy().tobytes()
+
+
+def _python_state() -> object:
+    _, words, spare_normal = random.getstate()
+    # A draw moves the position, which comes last, or renews all the words.
+    return words[0], words[-1], spare_normal
 
 
 def _numpy_state() -> object:

@@ -7,7 +7,7 @@ from pyro.poutine.block_messenger import BlockMessenger
 from pyro.poutine.condition_messenger import ConditionMessenger
 from pyro.poutine.messenger import Messenger, block_messengers
 from pyro.poutine.replay_messenger import ReplayMessenger
-from pyro.poutine.runtime import effectful
+from pyro.poutine.runtime import am_i_wrapped, effectful
 
 __all__ = ["PARENTS", "enclosing_handlers", "is_counterfactual", "supplied_value"]
 
@@ -20,6 +20,8 @@ _NO_VALUE: Any = object()
 def enclosing_handlers() -> list[Messenger]:
     """List the active handlers, outermost first."""
     handlers: list[Any] = []
+    if not am_i_wrapped():
+        return handlers
     # The predicate is shown each handler, and blocks none.
     with block_messengers(cast(Any, handlers.append)):
         return handlers

@@ -124,6 +124,17 @@ def test_a_random_intervention_draws_a_value_per_row():
     torch.testing.assert_close(result["y"] - result["x"], data["y"] - data["x"])
 
 
+def test_a_query_with_all_its_data_runs_the_model_once_per_world():
+    runs = []
+
+    def model():
+        runs.append(pair(FAMILIES["poisson"])())
+
+    for inner in (model, cnf.do(model, {"other": 1.0})):
+        cnf.counterfactual(inner, {"x": 0.0, "y": 1, "other": 1.0}, {"x": 1.0})()
+    assert len(runs) == 4
+
+
 def test_data_from_an_experiment():
     experiment = cnf.do(pair(lambda x: dist.Normal(x, 1.0)), {"x": 2.0})
     assert cnf.counterfactual(experiment, {"x": 2.0, "y": 2.5}, {"x": 3.0})()["y"] == 3.5

@@ -1,5 +1,7 @@
 """No evidence is dropped, and nothing else is taken for evidence."""
 
+import random
+
 import numpy as np
 import pyro
 import pyro.distributions as dist
@@ -89,14 +91,24 @@ def test_what_does_not_bear_on_the_data_is_free():
 
 
 @pytest.mark.parametrize(
-    "noise", [lambda: torch.randn(()), np.random.normal, lambda: torch.nn.functional.dropout(torch.rand(50)).sum()]
+    "noise",
+    [
+        lambda: torch.randn(()),
+        np.random.normal,
+        random.random,
+        random.gauss,
+        lambda: torch.nn.functional.dropout(torch.rand(50)).sum(),
+    ],
 )
 def test_randomness_outside_sites_is_refused(noise):
     def model():
         return pyro.sample("y", dist.Normal(pyro.sample("t", STANDARD) + noise(), 1.0))
 
-    with pytest.raises(ValueError, match=r"'y' depends on random numbers.*outside pyro\.sample"):
-        cnf.counterfactual(model, {"t": 0.0, "y": 0.0}, {"t": 1.0})()
+    # Normals are made in pairs, so every other one is a spare.
+    for _ in range(2):
+        with pytest.raises(ValueError, match=r"'y' depends on random numbers.*outside pyro\.sample"):
+            cnf.counterfactual(model, {"t": 0.0, "y": 0.0}, {"t": 1.0})()
+        noise()
 
 
 KEPT = torch.arange(3000) % 2 == 0

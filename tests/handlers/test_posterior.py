@@ -118,7 +118,7 @@ class Backdoor(PyroModule):
         with pyro.plate("rows", count):
             x = pyro.sample("x", dist.Normal(centre, 1.0).to_event(1))
             t = pyro.sample("t", dist.Bernoulli(logits=(x * selection).sum(-1)))
-            return pyro.sample("y", dist.Normal(8 + (x * weights).sum(-1) + effect * t, scale))
+            return pyro.sample("y", dist.FoldedDistribution(dist.Normal(8 + (x * weights).sum(-1) + effect * t, scale)))
 
 
 def test_backdoor_adjustment_in_a_pyro_module():
