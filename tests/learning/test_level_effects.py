@@ -161,7 +161,7 @@ def test_a_refit_on_batches_learns_values_that_the_search_never_saw():
     rows, domains = Rows({"g": g, "t": t}, y), {"g": cnf.Domain("integer"), "t": cnf.Domain("ordinal", levels=(0, 1))}
     mechanism = fit_mechanism(cnf.Domain(), domains, rows[g % 2 == 0][:800], seed=0)
     refit_mechanism(mechanism, lambda: [rows[:2500], rows[2500:]])
-    distribution = mechanism(rows.parents)
+    distribution = mechanism.requires_grad_(False)(rows.parents)
     assert np.std(distribution.mean.numpy() - table.t - 2 * pull) < 0.26  # a mean of 20 rows errs by 0.22
     assert float((distribution.from_noise(1.0) - distribution.mean).mean()) == pytest.approx(1.025, abs=0.03)
 
@@ -178,7 +178,7 @@ def test_ten_thousand_levels_need_no_table_of_rows_by_levels():
     scm = fit(table)
     assert scm.effect(table, "y", **TREAT).estimate == pytest.approx(1, abs=0.06)
     assert scm.mechanism("g")({}).sample_noise(torch.Size([5])).shape == (5,)
-    assert scm.sample(40_000, seed=0).y.std() == pytest.approx(table.y.std(), rel=0.03)
+    assert scm.sample(40_000, do={"t": 0}, seed=0).y.std() == pytest.approx(5**0.5, rel=0.03)
     changed = scm.counterfactual(table, do={"t": 1})
     assert changed.g.equals(table.g)
     assert (changed.y - table.y)[table.t == 0].mean() == pytest.approx(1, abs=0.06)
