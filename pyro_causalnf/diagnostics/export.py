@@ -121,7 +121,7 @@ def _one_draw(
         groups["log_likelihood"][node] = distribution.log_prob(values[node]).masked_fill(hidden, 0)
         if len(weights := flat_weights(mechanism)):
             groups["posterior"][f"{node}_weights"] = weights
-    tied = tied_noise(model, model.setup.copula, count, {})
+    tied = tied_noise(model, model.copula, count)
     groups["observational"] = model.simulate(count, noise=tied, outputs=nodes)
     if do:
         groups["interventional"] = model.simulate(count, do, noise=tied, outputs=nodes)

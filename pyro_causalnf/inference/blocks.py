@@ -21,6 +21,7 @@ from pyro_causalnf.inference.proposals import (
     quantile,
     smooth_coordinates,
 )
+from pyro_causalnf.inference.ties import Conditional, Ties
 from pyro_causalnf.mechanisms import Domain, Mechanism, Values
 from pyro_causalnf.noise import unwrapped
 from pyro_causalnf.observations import Observations
@@ -77,6 +78,7 @@ class Blocks:
         rows: Each block's row.
         latent: Blocks by nodes: the cells to draw.
         observed: Blocks by nodes: their observed children.
+        ties: The roots that depend on each other.
     """
 
     model: StructuralModel
@@ -85,17 +87,18 @@ class Blocks:
     rows: Tensor
     latent: Tensor
     observed: Tensor
+    ties: Ties
 
     @classmethod
-    def find(cls, model: StructuralModel, data: Observations, pattern: Pattern, rows: Tensor) -> "Blocks":
+    def find(cls, model: StructuralModel, data: Observations, pattern: Pattern, ties: Ties, rows: Tensor) -> "Blocks":
         """Split the latent cells of some rows."""
-        components = pattern.components(rows)
+        components = pattern.components(rows, ties.roots)
         labels, count = torch.stack(list(components.values()), 1), len(pattern.latent)
         is_latent = torch.stack([pattern.latent[n][rows] if n in pattern.latent else rows < 0 for n in components], 1)
-        is_used = is_latent.new_zeros(len(rows), count + 1).scatter_(1, labels + 1, True)
+        is_used = is_latent.new_zeros(len(rows), count + 2).scatter_(1, labels + 1, True)
         row, label = is_used[:, 1:].nonzero().unbind(1)
         members, is_latent = labels[row] == label[:, None], is_latent[row]
-        return cls(model, data.values, tuple(components), rows[row], members & is_latent, members & ~is_latent)
+        return cls(model, data.values, tuple(components), rows[row], members & is_latent, members & ~is_latent, ties)
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -117,6 +120,11 @@ class Blocks:
         """Blocks by coordinates: which are not padding."""
         return torch.arange(int(self.dims.max()), device=self.rows.device) < self.dims[:, None]
 
+    @property
+    def is_tied(self) -> Tensor:
+        """Mark the nodes that are tied roots."""
+        return self.latent.new_tensor([node in self.ties.roots for node in self.nodes])
+
     def per_node(self, trait: Callable[[Mechanism], int]) -> Tensor:
         """Tabulate a trait of each node's mechanism."""
         return torch.tensor([trait(self.model.mechanism(node)) for node in self.nodes], device=self.rows.device)
@@ -128,7 +136,9 @@ class Blocks:
     def keys(self) -> Tensor:
         """Return a hash that blocks share if they are the same problem."""
         read = {name for node in self.nodes for name in (node, *self.model.mechanism(node).parents)}
-        columns = (self.values[node][self.rows].reshape(len(self), -1) for node in self.model.nodes if node in read)
+        columns = [self.values[node][self.rows].reshape(len(self), -1) for node in self.model.nodes if node in read]
+        if self.ties.roots:
+            columns.append(self.ties.scores[self.rows])
         bits = [column for matrix in columns for column in matrix.double().view(torch.int64).unbind(1)]
         return hashed([*(self.latent * 2 + self.observed).unbind(1), *bits])
 
@@ -181,11 +191,17 @@ class Blocks:
         terms = scores.new_zeros(blocks, self.num_terms, count)
         state = State(scores, torch.zeros_like(scores), terms, torch.zeros_like(terms[:, :1], dtype=torch.bool))
 
+        prior = self._prior
+        residuals = scores.new_zeros(blocks, 0 if prior is None else prior.mean.shape[1], count)
+
         def draw(node: str, world: Values, _: bool) -> Tensor:
             site = drawn[node]
-            distribution = self._distribution(node, site, world)
             own = scores[site.at[:, None], site.slots]
-            value, correction = propose(distribution, self.model.mechanism(node).domain, own, evenness)
+            if prior is not None and node in self.ties.roots:
+                value, correction = self.ties.propose(node, prior, residuals, site.at, own, evenness)
+            else:
+                distribution = self._distribution(node, site, world)
+                value, correction = propose(distribution, self.model.mechanism(node).domain, own, evenness)
             if correction is not None:
                 state.terms[site.at, site.term] = correction
             value = value.to(scores)
@@ -202,6 +218,11 @@ class Blocks:
                 value = parents[name].expand(-1, *value.shape[1:]).index_put((where,), value)
             parents[name] = value
         return self.model.mechanism(node)(parents)
+
+    @cached_property
+    def _prior(self) -> Conditional | None:
+        drawn = {node: mask for node, mask in zip(self.nodes, self.latent.T, strict=True) if node in self.ties.roots}
+        return self.ties.prior(self.rows, drawn) if any(map(Tensor.any, drawn.values())) else None
 
     @cached_property
     def num_terms(self) -> int:

@@ -1,5 +1,6 @@
 """Which missing cells the observed ones bear on, and which of them depend on each other."""
 
+from collections.abc import Collection
 from functools import reduce
 
 import torch
@@ -45,12 +46,16 @@ class Pattern:
         """Mark the rows that have a latent cell. There must be one."""
         return reduce(Tensor.logical_or, self.latent.values())
 
-    def components(self, rows: Tensor) -> dict[str, Tensor]:
+    def components(self, rows: Tensor, tied: Collection[str] = ()) -> dict[str, Tensor]:
         """Label the latent cells of some rows, and their children, by their connected component in the moral graph.
 
         Different components of a row are independent given its observed cells. A cell outside all of them gets -1.
+        The latent cells of the `tied` roots are in one component, with the label `len(self.latent)`.
         """
-        labels = {node: torch.where(mask[rows], index, -1) for index, (node, mask) in enumerate(self.latent.items())}
+        labels = {
+            node: torch.where(mask[rows], len(self.latent) if node in tied else index, -1)
+            for index, (node, mask) in enumerate(self.latent.items())
+        }
         families = {
             node: members
             for node in map(str, self._graph.nodes)

@@ -11,6 +11,7 @@ from pyro_causalnf.inference.blocks import Blocks
 from pyro_causalnf.inference.pattern import Pattern
 from pyro_causalnf.inference.pools import Pools
 from pyro_causalnf.inference.proposals import log_likelihood
+from pyro_causalnf.inference.ties import Ties
 from pyro_causalnf.mechanisms import Values
 from pyro_causalnf.observations import Observations
 from pyro_causalnf.scm import StructuralModel
@@ -47,8 +48,8 @@ def infer(model: StructuralModel, data: Observations, num_samples: int = 64) -> 
     pattern = Pattern(model.graph, data)
     values = dict(data.values) | {node: data.values[node].clone() for node in pattern.missing}
     size = torch.full((len(data),), math.inf, dtype=torch.float64, device=data.device)
-    failed, reason = size < 0, ""
-    for blocks in _blocks(model, data, pattern):
+    failed, reason, ties = size < 0, "", Ties(model, data, pattern.missing)
+    for blocks in _blocks(model, data, pattern, ties):
         pools = Pools(blocks, num_samples, values)
         size.scatter_reduce_(0, blocks.rows, pools.size[pools.index], "amin")
         if (fails := (pools.quality < 1) | pools.log_evidence.isneginf()).any():
@@ -59,7 +60,9 @@ def infer(model: StructuralModel, data: Observations, num_samples: int = 64) -> 
         distribution = mechanism({parent: world[parent][rows] for parent in mechanism.parents})
         return world[node].index_put_((rows,), distribution.expand(rows.shape).sample().to(world[node]))
 
-    values = evaluate(model, pattern.barren, draw_barren, values)
+    if tied := {node: mask for node, mask in pattern.barren.items() if node in ties.roots}:
+        ties.fill(values, tied)
+    values = evaluate(model, [node for node in pattern.barren if node not in tied], draw_barren, values)
     return Posterior(replace(data, values=values, excluded=pattern.excluded), size, failed, reason)
 
 
@@ -78,7 +81,7 @@ def marginal_log_prob(model: StructuralModel, data: Observations, num_samples: i
     pattern = Pattern(model.graph, data)
     total = torch.zeros(len(data), dtype=torch.float64, device=data.device)
     is_done = {node: pattern.excluded.get(node, total > 0).clone() for node in model.nodes}
-    for blocks in _blocks(model, data, pattern):
+    for blocks in _blocks(model, data, pattern, Ties(model, data, pattern.latent)):
         pools = Pools(blocks, num_samples)
         if (fails := pools.quality < 1).any():
             raise ValueError(pools.complaint(fails))
@@ -94,8 +97,8 @@ def marginal_log_prob(model: StructuralModel, data: Observations, num_samples: i
     return total
 
 
-def _blocks(model: StructuralModel, data: Observations, pattern: Pattern) -> Iterator[Blocks]:
+def _blocks(model: StructuralModel, data: Observations, pattern: Pattern, ties: Ties) -> Iterator[Blocks]:
     if pattern.latent:
         # Each block holds a flag per node, and a row may have nearly as many blocks as nodes.
         for rows in pattern.latent_rows().nonzero()[:, 0].split(max(2**25 // len(model.nodes) ** 2, 1024)):
-            yield Blocks.find(model, data, pattern, rows)
+            yield Blocks.find(model, data, pattern, ties, rows)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from pyro_causalnf.errors import warn
 from pyro_causalnf.inference import Pattern, infer
+from pyro_causalnf.inference.copula import fit_copula
 from pyro_causalnf.learning.learner import by_learner
 from pyro_causalnf.observations import Batches, Observations, Rows
 from pyro_causalnf.scm import StructuralModel
@@ -66,7 +67,7 @@ def expectation_maximisation(
     mechanisms = {node: model.mechanism(node) for node in nodes if model.mechanism(node).learner is not None}
     if not mechanisms:
         return
-    is_latent = pattern.latent_rows()
+    model, is_latent = _with_copula(model, data), pattern.latent_rows()
     settled, rows = replace(data, excluded=pattern.excluded)[~is_latent], is_latent.nonzero()[:, 0]
     rounds = _rounds(model, pattern, list(mechanisms))
     for round_ in track(range(rounds)):
@@ -89,12 +90,20 @@ def completed(model: StructuralModel, data: Observations) -> Observations:
     """Draw the missing cells of rows that are to be fitted, leaving out the odd row whose posterior cannot be had."""
     if not data.missing():
         return data
-    posterior = infer(model, data)
+    posterior = infer(_with_copula(model, data), data)
     if not posterior.reason:
         return posterior.draw
     _require_few(int(posterior.failed.sum()), len(data), posterior.reason)
     warn(f"{posterior.reason} The fit leaves those rows out.")
     return posterior.draw[~posterior.failed]
+
+
+def _with_copula(model: StructuralModel, data: Observations) -> StructuralModel:
+    """Let a row's other roots tell of a missing one. If they did not, its effects would be put down to them."""
+    if not all(map(model.graph.parents, data.missing())):
+        model = model.with_mechanisms({})
+        model.copula = fit_copula(model, data)
+    return model
 
 
 def _require_few(failures: int, rows: int, reason: str) -> None:

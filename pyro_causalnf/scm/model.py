@@ -44,6 +44,8 @@ class StructuralModel(MechanismGraph):
     def __init__(self, graph: GraphLike, mechanisms: Mapping[str, Mechanism | Equation], frozen: bool = True) -> None:
         graph = as_graph(graph)
         super().__init__(graph, {node: _as_mechanism(graph, node, given) for node, given in mechanisms.items()})
+        # The dependence among roots that the graph leaves out. The posterior reads it, and the Pyro model does not.
+        self.copula: Mapping[str, Any] = {}
         if frozen:
             self.requires_grad_(False)
 

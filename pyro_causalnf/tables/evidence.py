@@ -78,7 +78,9 @@ def warn_if_far(model: TableModel, world: Values, nodes: Iterable[str]) -> None:
     for node in nodes:
         mechanism, column, value = model.mechanism(node), model.schema.columns[node], world[node]
         low, high = column.span
-        if not column.domain.levels and len(outside := value[(value < low) | (value > high)]):
+        if (column.domain.is_open or not column.domain.levels) and len(
+            outside := value[(value < low) | (value > high)]
+        ):
             warn(
                 f"{column.label!r} is given as {float(outside[0]):.6g}, outside the data ({low:.6g} to {high:.6g}). "
                 "The answer is an extrapolation."
@@ -127,7 +129,11 @@ def intervened(
             mechanisms[node] = _Set((), mechanisms[node].domain)
             values[node], excluded[node] = torch.as_tensor(given).expand(len(data)), every_row >= 0
     graph = nx.DiGraph({node: mechanism.parents for node, mechanism in mechanisms.items()}).reverse()
-    return StructuralModel(graph, mechanisms, frozen=False), replace(data, values=values, excluded=excluded)
+    world = StructuralModel(graph, mechanisms, frozen=False)
+    # The value that a root would have had stays tied to the others.
+    tied = [row + node if row + node in mechanisms else node for node in model.copula.get("nodes", ())]
+    world.copula = {**model.copula, "nodes": tied}
+    return world, replace(data, values=values, excluded=excluded)
 
 
 class _Set(Mechanism):

@@ -11,6 +11,7 @@ import torch
 from pyro_causalnf.errors import listing, unknown, warn
 from pyro_causalnf.graph import CausalGraph
 from pyro_causalnf.inference import complete
+from pyro_causalnf.inference.copula import fit_copula
 from pyro_causalnf.learning.checkpoint import Checkpoint
 from pyro_causalnf.learning.cluster import Cluster
 from pyro_causalnf.learning.learner import Learner
@@ -22,7 +23,6 @@ from pyro_causalnf.scm import StructuralModel
 from pyro_causalnf.seeding import seeded
 from pyro_causalnf.tables.columns import Kind, LabelledColumn
 from pyro_causalnf.tables.frames import Table, backend_of, named_columns, to_pandas
-from pyro_causalnf.tables.roots import fit_copula
 from pyro_causalnf.tables.schema import Schema
 from pyro_causalnf.tables.setup import Setup, column_of, fingerprint, observed_information, row_order
 from pyro_causalnf.tables.streams import Stream, survey
@@ -177,6 +177,7 @@ class TableFit:
                     f"give other values. Return a Categorical over its {len(column.labels)} codes."
                 )
         model = StructuralModel(self.graph, mechanisms)
+        model.copula = fit_copula(model, sample)
         if lacking := [node for node, m in mechanisms.items() if m.learner is not None and not with_posterior(m)]:
             multiple = rows / (len(sample) if sample.counts is None else float(sample.counts.sum()))
             with seeded(self.seed):
@@ -187,7 +188,7 @@ class TableFit:
         weights, intervened, counts = (
             column_of(given, frame) for given in (self.weights, self.intervened, self.counts)
         )
-        remembered = sketch.tolist(), observed_information(self.graph, sample), fit_copula(model, sample)
+        remembered = sketch.tolist(), observed_information(self.graph, sample), model.copula
         return self.graph, mechanisms, schema, Setup(self.seed, rows, weights, intervened, counts, *remembered)
 
 

@@ -49,7 +49,7 @@ class TableModel(StructuralModel):
     def __init__(self, graph: CausalGraph, mechanisms: Mapping[str, Mechanism], schema: Schema, setup: Setup) -> None:
         super().__init__(graph, mechanisms)
         self.schema = schema
-        self.setup = setup
+        self.setup, self.copula = setup, setup.copula
         for node, mechanism in mechanisms.items():
             remember_columns(mechanism, node, schema.columns)
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from pyro_causalnf import inference
-from pyro_causalnf.errors import listing, unknown, warn
+from pyro_causalnf.errors import unknown
 from pyro_causalnf.inference import complete
 from pyro_causalnf.interventions import Intervention, is_function
 from pyro_causalnf.observations import Observations
@@ -77,19 +77,14 @@ def sample(
         if evidence := read_given(model, given, n, settings):
             _require_shared("given=", do)
         model.graph.check_intervention(settings, [*wanted, *evidence])
-        if model.setup.copula and any(map(model.graph.parents, evidence)):
-            warn(
-                f"{listing(dict.fromkeys(model.setup.copula['nodes']))} depend on each other in the data, but the "
-                "graph has no edges among them, so evidence on their effects takes them for independent. Add the edges."
-            )
         for rows in model.chunks(n):
             count, here = rows.stop - rows.start, at_rows(settings, rows)
             seen = {node: value[rows] for node, value in evidence.items()}
-            if any(map(model.graph.parents, seen)):
+            if any(model.graph.parents(node) or node in model.copula.get("nodes", ()) for node in seen):
                 world = conditional_rows(model, seen, here)
             else:
-                # Evidence on a root acts on its descendants as setting it would.
-                noise = tied_noise(model, model.setup.copula, count, seen)
+                # Evidence on an independent root acts on its descendants as setting it would.
+                noise = tied_noise(model, model.copula, count)
                 world = model.simulate(count, keeping_noise(model.schema, here) | seen, noise=noise)
             warn_if_far(model, world, () if rows.start else evidence)
             results.write(rows, world, wanted)

@@ -36,7 +36,7 @@ class Setup:
         counts: Likewise for the counts.
         fingerprint: A count sketch of the rows. Files of format 1 have none.
         information: For each node whose fit read imputed cells, the share of its information that was observed.
-        copula: The dependence among roots that the graph leaves out, for `sample`.
+        copula: The dependence among roots that the graph leaves out.
     """
 
     seed: int = 0

@@ -1,6 +1,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import stats
 
 import pyro_causalnf as cnf
 
@@ -45,3 +46,37 @@ def test_independent_causes_stay_independent():
         np.random.default_rng(1).normal(size=(300, 5)), columns=["income", "saver", "region", "t", "y"]
     )
     assert not cnf.fit(table, GRAPH, progress=False).setup.copula
+
+
+def test_evidence_on_an_effect_keeps_the_dependence_among_causes(study):
+    scm, table = study
+    drawn, near = scm.sample(3000, given={"y": 4.0, "region": "c"}, seed=0), scm.sample(400_000, seed=0)
+    near = near[near.y.between(3.8, 4.2) & (near.region == "c")]
+    assert drawn.income.mean() == pytest.approx(near.income.mean(), abs=0.06)
+    # A root that a function sets still shows what it would have been.
+    shifted = scm.sample(3000, do={"income": lambda income: income + 1}, given={"saver": True}, seed=0)
+    assert shifted.income.mean() - 1 == pytest.approx(table.income[table.saver].mean(), abs=0.06)
+
+
+@pytest.mark.parametrize("absent", [["income"], ["saver"], ["region"], ["income", "saver", "region"]])
+@pytest.mark.parametrize("outcome", [[], ["y"]])
+def test_imputed_causes_have_the_tables_correlations(study, absent, outcome):
+    scm, table = study
+    filled = scm.impute(table.drop(columns=absent + outcome), seed=0)[table.columns]
+    found, expected = (pd.get_dummies(rows).astype(float) for rows in (filled, table))
+    np.testing.assert_allclose(found.corr(), expected.corr(), atol=0.07)
+    np.testing.assert_allclose((found.mean() - expected.mean()) / expected.std(), 0, atol=0.06)
+
+
+def test_a_fit_lets_the_other_causes_tell_of_a_missing_one():
+    rng = np.random.default_rng(0)
+    a, u, v = rng.normal(size=(3, 2000))
+    b = 0.8 * a + 0.6 * u
+    table = pd.DataFrame({"a": a, "b": np.where(rng.random(2000) < 0.1 + 0.6 * (a > 0), np.nan, b), "y": 2 * b + v})
+    scm = cnf.fit(table, [("a", "y"), ("b", "y")], progress=False)
+    assert scm.sample(4000, do={"a": 1.0, "b": 0.0}, seed=0).y.mean() == pytest.approx(0, abs=0.2)
+    # Given a, y is normal with mean 1.6 a and variance 2.44. Given y too, b has the mean 0.8 a + (y - 1.6 a) * 0.295.
+    drawn = scm.impute({"a": 1.0, "y": 0.0}, num_samples=2000, seed=0).b
+    assert (drawn.mean(), drawn.std()) == pytest.approx((0.328, 0.384), abs=0.08)
+    with_a, alone = (scm.log_prob(row).iloc[0] for row in ({"a": 1.0, "y": 0.0}, {"a": 1.0}))
+    assert with_a - alone == pytest.approx(stats.norm.logpdf(0, 1.6, 2.44**0.5), abs=0.1)

@@ -22,7 +22,7 @@ from pyro_causalnf.observations import chunks
 from pyro_causalnf.scm import StructuralModel
 from pyro_causalnf.scm.evaluator import evaluate
 from pyro_causalnf.seeding import generator
-from pyro_causalnf.tables.columns import MAX_LEVELS
+from pyro_causalnf.tables.columns import MAX_ORDERED_LEVELS
 
 __all__ = ["BackdoorProgram"]
 
@@ -92,7 +92,10 @@ class BackdoorProgram(PicklableModule):
         count = min(_SIMULATED_ROWS, _SIMULATED_CELLS // (decoder.features + decoder.context_features))
         x = x[torch.randint(len(x), (count,), generator=generator())]
         z, y = self.simulate(x)
-        value, context = Block.read("A draw of z", z).as_latent(MAX_LEVELS), Block.read("A draw of y", join(x, y))
+        value, context = (
+            Block.read("A draw of z", z).as_latent(MAX_ORDERED_LEVELS),
+            Block.read("A draw of y", join(x, y)),
+        )
         return PartFit("encoder", value, context, schedule).run(choice)
 
     def refine_encoder(self, x: Tensor, y: Tensor, schedule: Schedule) -> None:
