@@ -14,6 +14,7 @@ from torch.special import ndtri
 
 from pyro_causalnf.inference.ties import MAX_LEVELS, Root, conditional, root_scores
 from pyro_causalnf.observations import Observations
+from pyro_causalnf.observations.rows import MAX_DENSE_LEVELS
 from pyro_causalnf.observations.sampling import spread_rows
 from pyro_causalnf.scm import StructuralModel
 from pyro_causalnf.seeding import normal, seeded
@@ -61,7 +62,9 @@ def fit_copula(model: StructuralModel, data: Observations) -> Copula:
 
 
 def is_learnt(model: StructuralModel, node: str) -> bool:
-    return model.mechanism(node).support_is_inferred and len(model.mechanism(node).domain.levels) != 1
+    """Whether a node has a learnt mechanism that a copula can tie: no constant, and no category of very many levels."""
+    mechanism = model.mechanism(node)
+    return mechanism.support_is_inferred and 1 != len(mechanism.domain.levels) <= MAX_DENSE_LEVELS
 
 
 def noise_width(model: StructuralModel, node: str) -> int:

@@ -111,10 +111,9 @@ class Pools:
         levels = blocks.latent * blocks.per_node(lambda mechanism: len(mechanism.domain.levels))
         combinations = levels.where(blocks.latent, 1).double().prod(1)
         # The chances of several tied roots have no closed form.
-        is_listed = (blocks.latent & blocks.is_tied).sum(1) <= 1
-        self._try(
-            _ENUMERATION, is_listed & (combinations > 0) & (combinations <= _MOST_COMBINATIONS), combinations.long()
-        )
+        is_listed = ((blocks.latent & blocks.is_tied).sum(1) <= 1) & (combinations > 0)
+        is_listed &= combinations <= levels.amax(1).clamp(min=_MOST_COMBINATIONS)
+        self._try(_ENUMERATION, is_listed, combinations.long())
         # With fewer particles than this, a level could go untried.
         unit = unit.maximum(_power_of_two(2 * levels.amax(1).clamp(min=1)))
         self._escalate(_WEIGHTING, self.quality < 1, unit, (4, 32, 128))

@@ -99,7 +99,9 @@ def _level(distribution: dist.Distribution, levels: Tensor, score: Tensor, evenn
     """Give the share `evenness` to all levels alike, so that none is too rare to be tried."""
     log_probs = log_likelihood(distribution, levels.view(-1, 1, 1))[0].to(score)
     chances = log_probs.exp() * (1 - evenness) + evenness / len(levels)
-    codes = (chances[:-1].cumsum(0) < normal_cdf(score)).sum(0)
+    ends, rank = chances[:-1].cumsum(0), normal_cdf(score)
+    # A root's chances are the same for all particles, and it may have thousands of levels.
+    codes = torch.bucketize(rank.contiguous(), ends.flatten()) if ends.numel() == len(ends) else (ends < rank).sum(0)
     return levels.to(score)[codes], (log_probs - chances.log()).expand(-1, *codes.shape).gather(0, codes[None])[0]
 
 

@@ -78,7 +78,7 @@ class Root:
         if not (self.domain.levels and evenness):
             return from_noise(self.distribution, (mean + factor * own[:, :1])[:, 0]), None, own[:, :1]
         levels, rank = own.new_tensor(self.domain.levels), normal_cdf(own)
-        low, high = ((end[:, None] - mean) / factor for end in self.distribution.noise_interval(levels))  # type: ignore
+        low, high = ((end[:, None] - mean) / factor for end in self.distribution.noise_interval(levels))
         log_probs = normal_log_mass(low, high)
         chances = log_probs.exp() * (1 - evenness) + evenness / len(levels)
         codes = (chances.cumsum(1)[:, :-1] < rank).sum(1, keepdim=True)

@@ -16,6 +16,7 @@ from pyro_causalnf.interventions import Intervention
 from pyro_causalnf.learning.svi.screening import check_rowwise
 from pyro_causalnf.mechanisms import Domain, Equation, Mechanism, Values
 from pyro_causalnf.observations import Observations, Rows, chunks
+from pyro_causalnf.observations.rows import MAX_DENSE_LEVELS
 from pyro_causalnf.scm import StructuralModel
 from pyro_causalnf.seeding import seeded
 from pyro_causalnf.tables.frames import Table, to_pandas
@@ -169,7 +170,7 @@ class TableModel(StructuralModel):
     def chunks(self, count: int) -> Iterator[slice]:
         """Split rows into slices that are small enough to sweep in bounded memory."""
         # A node with levels holds several numbers per level while it is evaluated.
-        most_levels = max(len(column.domain.levels) for column in self.schema.columns.values())
+        most_levels = min(max(len(column.domain.levels) for column in self.schema.columns.values()), MAX_DENSE_LEVELS)
         size = min(_CHUNK_ROWS, _CHUNK_CELLS // (len(self.nodes) + 4 * most_levels))
         return chunks(count, size if self.device.type == "cpu" else size * _GPU_FACTOR)
 

@@ -80,3 +80,13 @@ def test_a_fit_lets_the_other_causes_tell_of_a_missing_one():
     assert (drawn.mean(), drawn.std()) == pytest.approx((0.328, 0.384), abs=0.08)
     with_a, alone = (scm.log_prob(row).iloc[0] for row in ({"a": 1.0, "y": 0.0}, {"a": 1.0}))
     assert with_a - alone == pytest.approx(stats.norm.logpdf(0, 1.6, 2.44**0.5), abs=0.1)
+
+
+def test_a_missing_root_of_many_levels_is_enumerated():
+    rng = np.random.default_rng(0)
+    firm, effects = rng.integers(300, size=3000), 5 * rng.normal(size=300)
+    table = pd.DataFrame({"firm": firm.astype(str), "x": rng.normal(size=3000)})
+    table["y"] = effects[firm] + table.x + rng.normal(size=3000)
+    scm = cnf.fit(table, [("firm", "y"), ("x", "y")], kinds={"firm": "categorical"}, progress=False)
+    drawn = scm.impute(table[["x", "y"]][:300], seed=0).firm.astype(int)
+    assert np.corrcoef(effects[drawn], effects[firm[:300]])[0, 1] > 0.9
