@@ -8,9 +8,10 @@ from pyro_causalnf.mechanisms import Domain
 from pyro_causalnf.mechanisms.scalar.cumulative import Cutpoints
 from pyro_causalnf.mechanisms.scalar.curve import Edges
 from pyro_causalnf.mechanisms.scalar.levels import over_levels
+from pyro_causalnf.mechanisms.scalar.ramps import Ramp, Ramps
 from pyro_causalnf.mechanisms.scalar.spline import Spline
 from pyro_causalnf.mechanisms.scalar.stages import Link, LogTails, SinhArcsinh, Standardise
-from pyro_causalnf.mechanisms.scalar.terms import Affine, HiddenUnits, Monomials
+from pyro_causalnf.mechanisms.scalar.terms import Affine, HiddenUnits, Monomials, Waves
 from pyro_causalnf.seeding import seeded
 
 
@@ -26,6 +27,14 @@ def monomials(weight, factors):
     return Monomials(weight, weight, torch.tensor(factors), -torch.ones(2, 1).double(), torch.ones(2, 1).double())
 
 
+STEP, HINGE, LINE = Ramp(0, 0.0, 0.5), Ramp(1, 0.0, -1.0, 0.0, torch.inf), Ramp(0, 0.0, 1.0, -torch.inf, torch.inf)
+
+
+def ramps(products, reach=10.0):
+    ones, edge = torch.ones(len(products)).double(), 2 * torch.ones(2, 1).double()
+    return Ramps.of(ones, ones, products, reach * ones, -edge, edge)
+
+
 STAGES = {
     "spline": lambda: spline().function(),
     "link above": lambda: Link(lower=-6.0, knee=2.0, centre=1.0, spread=3.0),
@@ -39,6 +48,8 @@ BLOCKS = {
     "affine": lambda: (Affine(normal(3), normal(3)), normal(2, 9)),
     "monomials": lambda: (monomials(normal(2), [[0, 0], [0, 1], [1, 1]]), 2 * normal(2, 9)),
     "hidden units": lambda: (HiddenUnits(normal(4), normal(4), normal(4, 2), normal(4)), normal(2, 9)),
+    "waves": lambda: (Waves(normal(4), normal(4), normal(4, 2), normal(4)), normal(2, 9)),
+    "ramps": lambda: (ramps([(STEP,), (STEP, HINGE), (LINE, HINGE, HINGE)]), 2 * normal(2, 9)),
     "cutpoints": lambda: (Cutpoints(normal(3), normal(3)), torch.randint(4, (9,))),
     "spline": lambda: (spline(), 3 * normal(30)),
 }
@@ -68,6 +79,21 @@ def test_monomials_follow_their_tangent_off_the_data():
     cube = monomials(torch.ones(1).double(), [[0], [0], [0]])
     values = cube(torch.tensor([[0.5, 1.0, 11.0, -3.0], [0.0] * 4]).double())
     assert values.tolist() == pytest.approx([0.125, 1, 31, -7], rel=1e-14)
+
+
+def test_ramps_multiply_level_off_at_their_reach_and_follow_their_tangent_off_the_data():
+    inputs = torch.tensor([[-1.0, 0.25, 1.0, 2.0, 1.0, 1.0], [-1.0, -1.0, 1.0, -2.0, -2.0, -5.0]]).double()
+    features = ramps([(STEP,), (STEP, HINGE), (LINE, HINGE, HINGE)], reach=5).features(inputs)
+    assert features.tolist() == [[0, 0.5, 1, 1, 1, 1], [0, 0.5, 0, 2, 2, 5], [-1, 0.25, 0, 5, 4, 16]]
+
+
+@given(seed=st.integers(0, 10**6))
+def test_joined_ramps_add_up(seed):
+    with seeded(seed):
+        terms, inputs = [ramps([(STEP,), (LINE, HINGE)]), ramps([(LINE, STEP, HINGE), (STEP,)])], 2 * normal(2, 30)
+    joined = Ramps.joined(terms, torch.ones(4).double(), torch.ones(4).double())
+    assert len(joined.weight) == 3
+    assert torch.allclose(joined(inputs), terms[0](inputs) + terms[1](inputs))
 
 
 @given(seed=st.integers(0, 10**6), degree=st.integers(2, 4), count=st.integers(1, 5))

@@ -124,6 +124,7 @@ class Query:
         """Estimate the measures of the outcome. The quantities are ordered by scenario, then by measure."""
         count = len(self.scenarios) * len(measure(self.population.weight[:1])) * self.population.num_groups
         check_size(count, "Use fewer groups.")
+        self._require_no_wild()
         if not robust:
             return self.from_model(in_each(each_scenario, measure), is_rough)
         sieve = Sieve(self.model, self.route, self.filled)
@@ -131,6 +132,7 @@ class Query:
 
     def mixed_means(self, compared: Causes, measure: Measure, robust: bool) -> Averages:
         """The same for worlds that mix the scenarios, where only residuals given the mediators can correct it."""
+        self._require_no_wild()
         if not robust:
             return self.from_model(in_each(compared, measure))
         step, between = self.route.last_step(self.model), self.route.responding[:-1]
@@ -178,6 +180,10 @@ class Query:
                 widening = model.setup.information.get(node, 1.0) ** -0.5
                 blocks += [steps * widening for steps in add_overlooked_terms(model.mechanism(node), moved, typical)]
         return Simulation(model, route, abduct, Laplace(blocks))
+
+    def _require_no_wild(self) -> None:
+        route, data = self.route, self.population.data
+        self.model.schema.require_no_wild(data.values, (*route.held, *route.treatments, *route.responding), data.counts)
 
     def _latent_responses(self) -> tuple[str, ...]:
         """List the responding nodes whose imputed values count. A missing outcome's only does if it has descendants."""

@@ -80,8 +80,11 @@ class Worlds:
 
     def value(self, node: str, causes: Values) -> Tensor:
         """Apply a responding node's mechanism to its noise."""
-        distribution = self.model.mechanism(node)(causes)
-        return from_noise(distribution, self.noise(node, distribution)).double()
+        return self._solved(node, self.model.mechanism(node)(causes))
+
+    def _solved(self, node: str, distribution: Distribution) -> Tensor:
+        value = from_noise(distribution, self.noise(node, distribution)).double()
+        return self.model.mechanism(node).domain.keeping(self.data.values[node], value) if self.abduct else value
 
     def expected(self, causes: Values, measure: Measure) -> Tensor:
         """Return each row's expected measures of the outcome, as a (measures, rows) matrix."""
@@ -114,9 +117,7 @@ class Worlds:
         if isinstance(distribution, WithAtom) and not self.abduct:
             at_atom = measure(distribution.log_atom.new_full((1, 1), distribution.atom))
             return torch.lerp(self._measures(distribution.rest, measure), at_atom, distribution.log_atom.exp())
-        return measure(
-            torch.atleast_2d(from_noise(distribution, self.noise(self.route.outcome, distribution)).double())
-        )
+        return measure(torch.atleast_2d(self._solved(self.route.outcome, distribution)))
 
     def _posterior_noise(self, node: str) -> Tensor:
         distribution, value = self.model.mechanism(node)(self.data.values), self.data.values[node]

@@ -6,7 +6,8 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from pyro_causalnf.mechanisms.scalar.terms import Affine, Function, HiddenUnits, Monomials, Term
+from pyro_causalnf.mechanisms.scalar.ramps import Ramps
+from pyro_causalnf.mechanisms.scalar.terms import Affine, Function, HiddenUnits, Monomials, Term, Waves
 from pyro_causalnf.saving import saved_as
 
 __all__ = ["Regressor"]
@@ -48,7 +49,8 @@ class Regressor(nn.Module):
 
     def describe(self) -> str:
         """Name the form, such as "linear" or "polynomial + 12 units"."""
-        units = sum(len(term.weight) for term in self.terms if isinstance(term, HiddenUnits))
         words = ["polynomial"] * any(isinstance(term, Monomials) for term in self.terms)
-        words += [f"{units} units"] * bool(units)
+        for kind, name in ((HiddenUnits, "units"), (Ramps, "steps and hinges"), (Waves, "waves")):
+            count = sum(len(term.weight) for term in self.terms if isinstance(term, kind))
+            words += [f"{count} {name}"] * bool(count)
         return " + ".join(words) or ("constant" if self.is_constant else "linear")

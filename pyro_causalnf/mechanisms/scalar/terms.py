@@ -5,6 +5,7 @@ from abc import abstractmethod
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial, reduce
+from typing import ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -13,7 +14,17 @@ from torch.nn.functional import silu
 from pyro_causalnf.mechanisms.scalar.block import ParameterBlock
 from pyro_causalnf.saving import saved_as
 
-__all__ = ["Affine", "Function", "HiddenUnits", "Monomials", "Term", "subsets"]
+__all__ = [
+    "Affine",
+    "Function",
+    "HiddenUnits",
+    "Monomials",
+    "Term",
+    "Waves",
+    "continued_products",
+    "in_blocks",
+    "subsets",
+]
 
 _ACTIVATIONS_PER_BLOCK = 1 << 18  # few enough to stay in the processor's cache
 
@@ -36,6 +47,11 @@ class Term(ParameterBlock):
     def subset(self, kept: Tensor, weight: Tensor, precision: Tensor) -> "Term":
         """Return a term with only the features at the positions `kept`, and new weights for them."""
 
+    @classmethod
+    @abstractmethod
+    def joined(cls, terms: Sequence[Self], weight: Tensor, variance: Tensor) -> Self:
+        """Return one term with the features of all, given their weights and prior variances in a row."""
+
     def forward(self, inputs: Tensor) -> Tensor:
         return self.function()(inputs)[0]
 
@@ -57,6 +73,10 @@ class Affine(Term):
 
     def function(self) -> Function:
         return partial(torch.addmm, self.weight[0], self.weight[None, 1:])
+
+    @classmethod
+    def joined(cls, terms: Sequence["Affine"], weight: Tensor, variance: Tensor) -> "Affine":
+        return Affine(weight.view(len(terms), -1).sum(0), 1 / variance.view(len(terms), -1).sum(0))
 
 
 @saved_as("Monomials")
@@ -82,16 +102,7 @@ class Monomials(Term):
         return tuple(map(tuple, self.factors.T.tolist()))
 
     def features(self, inputs: Tensor) -> Tensor:
-        inside = inputs.clamp(self.low, self.high)
-        first, *others = self.factors
-        product, continued = inside.index_select(0, first), inputs.index_select(0, first)
-        excess = inputs - inside
-        for count, index in enumerate(others, start=1):
-            factor = inside.index_select(0, index)
-            continued = torch.addcmul(continued * factor, product, excess.index_select(0, index))
-            if count < len(others):
-                product = product * factor
-        return continued
+        return continued_products(inputs, inputs.clamp(self.low, self.high), self.factors)
 
     def function(self) -> Function:
         if not self.weight.is_cpu:  # Reading the factors would stall a GPU.
@@ -113,6 +124,24 @@ class Monomials(Term):
     def subset(self, kept: Tensor, weight: Tensor, precision: Tensor) -> "Monomials":
         return Monomials(weight, precision, self.factors[:, kept], self.low, self.high)
 
+    @classmethod
+    def joined(cls, terms: Sequence["Monomials"], weight: Tensor, variance: Tensor) -> "Monomials":
+        factors, slot = torch.cat([term.factors for term in terms], 1).unique(dim=1, return_inverse=True)
+        weight, variance = (each.new_zeros(factors.shape[1]).index_add(0, slot, each) for each in (weight, variance))
+        return Monomials(weight, 1 / variance, factors, terms[0].low, terms[0].high)
+
+
+def continued_products(values: Tensor, inside: Tensor, factors: Tensor) -> Tensor:
+    """Multiply the rows of `inside` that each column of `factors` names, and follow the tangent on to `values`."""
+    first, *others = factors
+    product, continued, excess = inside.index_select(0, first), values.index_select(0, first), values - inside
+    for count, index in enumerate(others, start=1):
+        factor = inside.index_select(0, index)
+        continued = torch.addcmul(continued * factor, product, excess.index_select(0, index))
+        if count < len(others):
+            product = product * factor
+    return continued
+
 
 @lru_cache(maxsize=4096)
 @torch.inference_mode(False)
@@ -130,10 +159,10 @@ def _derivatives(products: tuple[tuple[int, ...], ...], num_inputs: int) -> tupl
     return () if is_quadratic else torch.tensor(lower, device="cpu").T.contiguous().unbind(), len(lower), places
 
 
-@saved_as("Ridges")
-class HiddenUnits(Term):
-    """A layer of SiLU units, which grow at most linearly. They run in the precision of `directions`."""
+class _Layer(Term):
+    """An activation of affine functions of the inputs. They run in the precision of `directions`."""
 
+    activation: ClassVar[Callable[[Tensor], Tensor]]
     directions: Tensor
     offsets: Tensor
 
@@ -143,31 +172,48 @@ class HiddenUnits(Term):
         self.register_buffer("offsets", offsets.reshape(-1, 1))
 
     def features(self, inputs: Tensor) -> Tensor:
-        return _units(self.directions, self.offsets, inputs.to(self.directions.dtype))
+        return type(self).activation(torch.addmm(self.offsets, self.directions, inputs.to(self.directions.dtype)))
 
-    def subset(self, kept: Tensor, weight: Tensor, precision: Tensor) -> "HiddenUnits":
-        return HiddenUnits(weight, precision, self.directions[kept], self.offsets[kept])
+    def subset(self, kept: Tensor, weight: Tensor, precision: Tensor) -> Self:
+        return type(self)(weight, precision, self.directions[kept], self.offsets[kept])
 
     def function(self) -> Function:
         directions, offsets, dtype = self.directions, self.offsets, self.directions.dtype
-        weight = self.weight[None].to(dtype)
+        weight, activation = self.weight[None].to(dtype), type(self).activation
         if weight.is_cpu and not weight.requires_grad and not weight.all():
             # Some units are kept only for the posterior.
             used = weight[0].nonzero()[:, 0]
             directions, offsets, weight = directions[used], offsets[used], weight[:, used]
-        block_size = _ACTIVATIONS_PER_BLOCK // max(len(offsets), 1) if weight.is_cpu else math.inf
+        return in_blocks(lambda inputs: weight.mm(activation(offsets.addmm(directions, inputs.type(dtype)))), weight)
 
-        def evaluate(inputs: Tensor) -> Tensor:
-            inputs = inputs.type(dtype)
-            if inputs.shape[1] <= block_size:
-                return weight.mm(_units(directions, offsets, inputs))
-            return torch.cat([weight.mm(_units(directions, offsets, part)) for part in inputs.split(block_size, 1)], 1)
-
-        return evaluate
+    @classmethod
+    def joined(cls, terms: Sequence[Self], weight: Tensor, variance: Tensor) -> Self:
+        directions, offsets = torch.cat([term.directions for term in terms]), torch.cat([t.offsets for t in terms])
+        return cls(weight, 1 / variance, directions, offsets)
 
 
-def _units(directions: Tensor, offsets: Tensor, inputs: Tensor) -> Tensor:
-    return silu(torch.addmm(offsets, directions, inputs), inplace=True)
+@saved_as("Ridges")
+class HiddenUnits(_Layer):
+    """A layer of SiLU units, which grow at most linearly."""
+
+    activation = partial(silu, inplace=True)
+
+
+@saved_as("Waves")
+class Waves(_Layer):
+    """Cosines, whose frequencies are the `directions` and whose phases the `offsets`."""
+
+    activation = torch.cos
+
+
+def in_blocks(function: Function, weight: Tensor) -> Function:
+    """Apply a function with these weights to as many rows at a time as suit its device."""
+    size = _ACTIVATIONS_PER_BLOCK // max(weight.numel(), 1) if weight.is_cpu else math.inf
+
+    def evaluate(inputs: Tensor) -> Tensor:
+        return function(inputs) if inputs.shape[1] <= size else torch.cat([*map(function, inputs.split(size, 1))], 1)
+
+    return evaluate
 
 
 def subsets(terms: Sequence[Term], kept: Tensor, weight: Tensor, precision: Tensor) -> list[Term]:

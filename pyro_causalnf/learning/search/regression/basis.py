@@ -12,7 +12,7 @@ from pyro_causalnf.learning.search.regression.gram import GramCache
 from pyro_causalnf.learning.search.regression.problem import Fit, Problem
 from pyro_causalnf.mechanisms.scalar.terms import Affine, Monomials, Term, subsets
 
-__all__ = ["fit_curves", "fit_line"]
+__all__ = ["fit_curves", "fit_features", "fit_line"]
 
 _POOLING_MARGIN = 1.5  # nats of evidence, for the penalties that a pooled fit tunes
 _INTERCEPT_PRECISION = 1e-3  # vague, for a standardised target
@@ -24,6 +24,12 @@ def fit_line(problem: Problem, sparse: bool = False) -> Fit:
     """Fit the simplest form: a line, or with `sparse` a constant."""
     basis = _Basis(problem, [], sparse, GramCache())
     return basis.fit(basis.simplest())
+
+
+def fit_features(problem: Problem, features: FeatureSet) -> Fit:
+    """Fit a line, and those of the features that the evidence keeps."""
+    basis = _Basis(problem, [features], False, GramCache())
+    return basis.fit(tune_ridge(problem, basis.gram, basis.groups(pooled=False), sum(basis.sizes)))
 
 
 def fit_curves(problem: Problem, line: Fit, sparse: bool, grams: GramCache) -> list[Fit]:

@@ -43,8 +43,7 @@ class TrainingSet:
         importance, whole = leverage(problem.inputs.float()), cls._of(problem)
         start, _ = draw_rows(importance, _CURVATURE_ROWS, generator)
         rows, inflation = draw_rows(importance * whole.weight, _CURVATURE_ROWS, generator)
-        columns = problem.inputs[:, start], problem.target[start], problem.weight[start]
-        subsample = Problem(*columns, problem.num_rows * (len(start) / len(importance)), problem.known_variance)
+        subsample = problem.on(start)
         root_weight = (whole.weight[rows] * inflation).sqrt()
         return cls._of(subsample), replace(
             whole, curvature_inputs=whole.inputs[:, rows], curvature_root_weight=root_weight

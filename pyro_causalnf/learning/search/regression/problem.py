@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pyro_causalnf.mechanisms.scalar.regressor import Regressor
-from pyro_causalnf.mechanisms.scalar.terms import Affine, HiddenUnits, Monomials, Term
+from pyro_causalnf.mechanisms.scalar.terms import Monomials, Term
 from pyro_causalnf.observations.sampling import spread_rows
 
 __all__ = ["Fit", "Problem", "average", "corrected_dof"]
@@ -41,6 +41,11 @@ class Problem:
     def num_values(self) -> Tensor:
         """How many distinct values each input has there."""
         return (self.sorted_inputs.diff() > 0).sum(1) + 1
+
+    def on(self, rows: Tensor) -> "Problem":
+        """Return the problem on some of its rows."""
+        inputs, target, weight = self.inputs[:, rows], self.target[rows], self.weight[rows]
+        return Problem(inputs, target, weight, self.num_rows * (len(target) / len(self.target)), self.known_variance)
 
     def squared_error(self, prediction: Tensor) -> float:
         return float(self.weight @ (self.target - prediction).square())
@@ -94,17 +99,5 @@ def _merge(shared_terms: Sequence[tuple[float, Term]]) -> list[Term]:
     for share, term in shared_terms:
         key = len(term.factors) if isinstance(term, Monomials) else type(term)
         groups.setdefault(key, []).append((term, share * term.weight.detach(), share / term.precision))
-    merged: list[Term] = []
-    for group in groups.values():
-        terms, weights, variances = zip(*group, strict=True)
-        if isinstance(terms[0], Affine):
-            merged.append(Affine(torch.stack(weights).sum(0), 1 / torch.stack(variances).sum(0)))
-        elif isinstance(terms[0], HiddenUnits):
-            directions, offsets = torch.cat([t.directions for t in terms]), torch.cat([t.offsets for t in terms])
-            merged.append(HiddenUnits(torch.cat(weights), 1 / torch.cat(variances), directions, offsets))
-        else:
-            factors, slot = torch.cat([t.factors for t in terms], 1).unique(dim=1, return_inverse=True)
-            zeros = weights[0].new_zeros(factors.shape[1])
-            weight, variance = (zeros.index_add(0, slot, torch.cat(pieces)) for pieces in (weights, variances))
-            merged.append(Monomials(weight, 1 / variance, factors, terms[0].low, terms[0].high))
-    return merged
+    columns = (zip(*group, strict=True) for group in groups.values())
+    return [terms[0].joined(terms, torch.cat(weights), torch.cat(variances)) for terms, weights, variances in columns]

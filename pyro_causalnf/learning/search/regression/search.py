@@ -1,9 +1,10 @@
-"""Model averaging over the forms that a function can take: a line, a polynomial, additive curves and networks.
+"""Model averaging over the forms that a function can take: a line, a polynomial, curves, networks, ramps, cycles.
 
 Fits are compared by Mallows' Cp (Mallows, 1973): the squared error in units of the noise variance, plus a penalty per
 effective weight. They are averaged with the shares that minimise it (Hansen, 2007, "Least squares model averaging").
 """
 
+import copy
 import math
 from dataclasses import replace
 
@@ -12,7 +13,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from pyro_causalnf.learning.search.regression.bagging import RampSearch
 from pyro_causalnf.learning.search.regression.basis import fit_curves, fit_line
+from pyro_causalnf.learning.search.regression.cycles import find_waves, fit_waves
 from pyro_causalnf.learning.search.regression.gram import GramCache
 from pyro_causalnf.learning.search.regression.network import Network, TrainingSet
 from pyro_causalnf.learning.search.regression.problem import Fit, Problem, average, corrected_dof
@@ -27,6 +30,10 @@ _WIDTHS = (4, 8, 8, 16, 16, 32)  # a repeated width is a second random start
 _STEPS_ON_SUBSAMPLE, _STEPS_ON_ALL_ROWS = 40, 12
 _MAX_WEIGHTS, _MAX_INPUTS_FOR_NETWORKS = 420, 100  # a step's time grows with the square of the weights
 _MIN_ROWS_FOR_NETWORKS = 60  # a few rows per weight of the smallest network
+_RAMP_MARGIN = 8  # the fall in Cp that one fit of ramps must bring before several are averaged
+_MAX_INPUTS_FOR_RAMPS = 300  # their dictionary takes a megabyte per input
+_MOST_ROWS_PER_CELL = 1.5
+_DOF_PER_CYCLE = 3  # amplitude, phase and frequency
 _MAX_AVERAGED_FITS = 6  # each costs time in every query,
 _LEAST_GAIN_PER_FIT = 0.5  # so it must lower Cp by this much
 
@@ -37,34 +44,66 @@ class FunctionSearch:
     With `sparse` the simplest form is a constant, and otherwise a line.
     """
 
-    def __init__(self, generator: torch.Generator, sparse: bool = False, grams: GramCache | None = None) -> None:
+    def __init__(self, generator: torch.Generator, sparse: bool = False) -> None:
         self.generator = generator
         self.sparse = sparse
-        self.grams = grams or GramCache()
+        self.grams = GramCache()
+        self.ramps, self.may_be_sharp = RampSearch(generator), True
         self.networks_on_line: list[Network] = []
         self.networks_on_curves: list[Network] = []
 
     def restarted(self) -> "FunctionSearch":
         """Return a search on the same inputs, with no networks yet."""
-        return FunctionSearch(self.generator, self.sparse, self.grams)
+        search = copy.copy(self)
+        search.networks_on_line, search.networks_on_curves, search.may_be_sharp = [], [], True
+        return search
 
     @torch.no_grad()
     def fit(self, problem: Problem, networks: bool = True) -> Fit:
-        """Return the simplest form unless another is clearly better, and then the best average of forms."""
+        """Return the simplest form unless another is clearly better, and then the best average of forms.
+
+        Without `networks`, only the quick forms are tried: those that need no search for their features.
+        """
         line = fit_line(problem, self.sparse)
         if not len(problem.inputs):
             return line
+        if self.sparse or not (waves := find_waves(problem, line)):
+            return self._acyclic(problem, line, networks)
+        # One round of backfitting: the cycles beside a line, the rest without them, then the cycles again.
+        first = fit_waves(problem, waves)
+        cycles = first.prediction - Fit.of(first.terms[:1], problem.inputs, 0).prediction
+        rest = replace(problem, target=problem.target - cycles)
+        trend = self._acyclic(rest, fit_line(rest), networks)
+        both = average(
+            [(1.0, trend), (1.0, fit_waves(replace(problem, target=problem.target - trend.prediction), waves))]
+        )
+        return replace(both, dof=trend.dof + _DOF_PER_CYCLE * len(waves))
+
+    def _acyclic(self, problem: Problem, line: Fit, networks: bool) -> Fit:
         fits = [line, *fit_curves(problem, line, self.sparse, self.grams)]
+        curves = _mallows_average(problem, fits)
+        if not networks or problem.num_rows < _MIN_ROWS_FOR_NETWORKS:
+            return curves
+        has_ramps = self.may_be_sharp and not self.sparse and len(problem.inputs) <= _MAX_INPUTS_FOR_RAMPS
+        sharp = [fit for fit in [self.ramps.single(problem, line)] if len(fit.terms) > 1] if has_ramps else []
         # The curves cover any function of one input, but an interaction can hide from them.
         may_be_nonlinear = len(fits) > 1 or (len(problem.inputs) > 1 and not self.sparse)
-        is_feasible = problem.num_rows >= _MIN_ROWS_FOR_NETWORKS and len(problem.inputs) <= _MAX_INPUTS_FOR_NETWORKS
-        if networks and may_be_nonlinear and is_feasible:
-            curves = _mallows_average(problem, fits)
-            fits += self._fit_networks(problem, line, fits, self.networks_on_line)
+        if may_be_nonlinear and len(problem.inputs) <= _MAX_INPUTS_FOR_NETWORKS:
+            fits += self._fit_networks(problem, line, fits + sharp, self.networks_on_line)
             # With many inputs a sum of curves leaves far less for a network to find than a line does.
             if len(problem.inputs) > 2 and len(curves.terms) > 1:
-                fits += self._fit_networks(problem, curves, fits, self.networks_on_curves)
-        return _mallows_average(problem, fits) if len(fits) > 1 else line
+                fits += self._fit_networks(problem, curves, fits + sharp, self.networks_on_curves)
+        smooth = _mallows_average(problem, fits)
+        if not sharp:
+            return smooth
+        with_ramps = _mallows_average(problem, fits + sharp)
+        self.may_be_sharp = _fall_in_cp(problem, smooth, with_ramps, _PENALTY) > _RAMP_MARGIN
+        if not self.may_be_sharp:
+            return smooth
+        # The rows of a frequency table are cells, which a subsample cannot split.
+        if problem.num_rows > _MOST_ROWS_PER_CELL * len(problem.target):
+            return with_ramps
+        return _mallows_average(problem, [*fits, self.ramps.bagged(problem, line)])
 
     def _fit_networks(self, problem: Problem, base: Fit, rivals: list[Fit], trained: list[Network]) -> list[Fit]:
         """Train ever wider networks on the residual of `base`, while they improve the average with `rivals`."""
@@ -112,6 +151,8 @@ def _fall_in_cp(problem: Problem, before: Fit, after: Fit, penalty: float) -> fl
 
 def _mallows_average(problem: Problem, fits: list[Fit]) -> Fit:
     """Minimise Cp greedily: add one fit at a time, repeats allowed, to an equally weighted average. Keep the best."""
+    if len(fits) == 1:
+        return fits[0]
     residuals = torch.stack([problem.target - fit.prediction for fit in fits])
     gram = ((residuals * problem.weight) @ residuals.T).numpy()
     variance = min(problem.variance(gram[k, k], fit.dof) for k, fit in enumerate(fits))
