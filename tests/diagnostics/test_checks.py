@@ -6,7 +6,8 @@ from pyro.distributions import Normal
 from scipy import stats
 
 import pyro_causalnf as cnf
-from pyro_causalnf.diagnostics.checks.smooth_tests import association, basis, uniformity
+from pyro_causalnf.diagnostics.checks.sharp_tests import between_groups, conditions, scan
+from pyro_causalnf.diagnostics.checks.smooth_tests import association, basis, residuals, uniformity
 
 CHAIN = [("a", "b"), ("b", "c")]
 
@@ -112,3 +113,68 @@ def test_a_mechanism_that_is_worse_than_ignoring_its_parents_is_flagged():
     result = scm.check(table)
     assert result.fit.gain["y"] == pytest.approx(-0.5, abs=0.15)
     assert any("worse than if it ignored" in finding for finding in result.findings)
+
+
+def too_simple(term, n=2000):
+    """A model whose outcome is linear, and rows in which it has one more term."""
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame(rng.normal(size=(n, 3)), columns=["x", "z", "w"]).eval("w = w + z")
+    table = table.assign(code=rng.integers(40, size=n), day=rng.uniform(0, 3650, n), arm=rng.choice(list("abc"), n))
+    table["y"] = 20 * table.x + term(table) + rng.normal(size=n)
+    graph = [(parent, "y") for parent in table.columns[:-1]]
+    return cnf.fit(table, graph, mechanisms={"y": lambda p: Normal(20 * p["x"], 1.0)}, progress=False), table
+
+
+@pytest.mark.parametrize(
+    ("term", "expected"),
+    [
+        (lambda rows: 0.4 * np.sin(rows.code**2), "differs between values of 'code'"),
+        (lambda rows: 0.5 * np.sin(2 * np.pi * rows.day / 365), "differs between values of 'day'"),
+        (lambda rows: 1.5 * (rows.arm == "b") * (rows.x > 0) * (rows.z < 0), "where arm = 'b' and x > "),
+        (lambda rows: 18.0 * (rows.index == 7), "in row 7, far from what its parents predict"),
+    ],
+)
+def test_what_a_line_misses_is_named(term, expected):
+    scm, table = too_simple(term)
+    assert expected in scm.check(table, outcome="y").relevant_findings[0]
+
+
+def test_findings_that_bear_on_the_effect_come_first():
+    scm, table = too_simple(lambda rows: 0.4 * np.sin(rows.code**2))
+    whole, focused = scm.check(table), scm.check(table, treatment="arm", outcome="y")
+    assert "'w' and 'z'" in whole.findings[0] and whole.relevant_findings == whole.findings
+    assert focused.findings == [*focused.relevant_findings, whole.findings[0]] and len(focused.relevant_findings) == 1
+    assert "bear on the effect of 'arm' on 'y'" in repr(focused) and "Other findings" in repr(focused)
+    assert len(scm.check(table, treatment="w", outcome="y").relevant_findings) == 2
+    with pytest.raises(KeyError, match="'amr'"):
+        scm.check(table, treatment="amr")
+    with pytest.raises(ValueError, match="both the treatment and the outcome"):
+        scm.check(table, treatment="y", outcome="y")
+
+
+@pytest.mark.filterwarnings("ignore::pyro_causalnf.CausalWarning")
+def test_a_wild_cell_is_named_once_on_fitted_and_new_rows(model):
+    table = chain(1000, 1)
+    table.loc[5, "a"] = -999
+    for scm in (model, cnf.fit(table, CHAIN, progress=False)):
+        wild = scm.check(table).tests.query("test == 'wild cells'")
+        assert wild["node"].tolist() == ["a"] and wild["where"].iloc[0].startswith("-999 in row 5,")
+
+
+def test_a_loss_that_one_row_makes_is_flagged():
+    x, y = np.random.default_rng(0).normal(size=(2, 500))
+    table = pd.DataFrame({"x": np.r_[2.9, x.clip(max=2.5)[1:]], "y": y})
+    spiked = {"y": lambda parents: Normal(30.0 * (parents["x"] > 2.8), 1.0)}
+    result = cnf.fit(table, [("x", "y")], mechanisms=spiked, progress=False).check(table)
+    assert ("y", "held-out gain", "") in flagged(result)
+
+
+def test_the_sharp_tests_keep_their_level():
+    rng, alarms = np.random.default_rng(0), []
+    for _ in range(100):
+        columns = {"x": rng.standard_t(2, 120), "code": rng.integers(20, size=120), "rare": rng.random(120) < 0.05}
+        place, given = basis(rng.normal(size=120), 1), basis(columns["x"], 3)
+        offered = conditions(columns, {"x": True, "code": False, "rare": True})
+        boxes = [test.p_value(120) * choices for _, test, choices in scan(place, given, offered)]
+        alarms.append([*boxes, between_groups(residuals(place, given), columns["code"]).p_value(120)])
+    assert (np.mean(np.array(alarms) < 0.1, axis=0) <= 0.15).all()

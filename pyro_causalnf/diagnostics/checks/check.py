@@ -1,21 +1,22 @@
 """Check a fitted model against a table."""
 
-import math
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
-from scipy import special
 
 from pyro_causalnf.diagnostics.checks.held_out import held_out_fit
 from pyro_causalnf.diagnostics.checks.noise_tests import NoiseTests
 from pyro_causalnf.diagnostics.checks.report import Checks
+from pyro_causalnf.diagnostics.checks.wild_cells import wild_cells
 from pyro_causalnf.errors import listing
 from pyro_causalnf.inference import complete
 from pyro_causalnf.observations import Observations
 from pyro_causalnf.seeding import permutation, seeded, uniform
 from pyro_causalnf.tables import Table, TableModel
+from pyro_causalnf.tables.frames import to_pandas
 from pyro_causalnf.tables.setup import row_order
 from pyro_causalnf.tables.study import expanded
 
@@ -32,6 +33,8 @@ def check(
     model: TableModel,
     data: Table,
     *,
+    treatment: Hashable | Iterable[Hashable] | None = None,
+    outcome: Hashable | Iterable[Hashable] | None = None,
     alpha: float = 0.05,
     held_out: bool | None = None,
     weights: Any = None,
@@ -46,6 +49,8 @@ def check(
 
     Args:
         data: The training table, or new rows. Of more than 20,000 rows, a random 20,000 are used.
+        treatment: A node, or several. Findings that bear on its effect are reported first.
+        outcome: Likewise. Either may be given alone.
         alpha: The chance of any finding at all, over all nodes and tests, if the model is right.
         held_out: Whether the rows are new to the model. By default the model's fingerprint of its table tells.
             On training rows, the fit is scored by cross-validation.
@@ -56,7 +61,8 @@ def check(
 
     Returns:
         `Checks`: each node's fit, every test, and the findings as sentences. The tests are Neyman's (1937) smooth
-        tests, on the randomised quantile residuals of Dunn and Smyth (1996).
+        tests, Kruskal and Wallis's (1952) and a scan for thresholds, on the randomised quantile residuals of Dunn and
+        Smyth (1996).
 
     >>> import numpy as np, pandas as pd, pyro_causalnf as cnf
     >>> x, u, v = np.random.default_rng(0).normal(size=(3, 500))
@@ -69,8 +75,12 @@ def check(
     for name, given in {"weights": weights, "intervened": intervened}.items():
         if given is None and getattr(model.setup, name) is True:
             raise ValueError(f"The model was fitted with {name}, so pass {name}= for these rows too.")
+    frame = to_pandas(data)
+    causes, effects = ([] if given is None else model.schema.outcomes(given) for given in (treatment, outcome))  # type: ignore[arg-type]
+    if both := set(causes).intersection(effects):
+        raise ValueError(f"{listing(both)} is both the treatment and the outcome. Leave one out.")
     with seeded(seed, model.device):
-        table = model.dataset(data, weights, intervened, counts)
+        table = model.dataset(frame, weights, intervened, counts)
         if absent := [node for node, missing in table.missing().items() if missing.all()]:
             raise KeyError(f"The check needs values of every node, but the table has none for {listing(absent)}.")
         observed = _sampled(table[row_order(model.schema, table)])
@@ -78,11 +88,15 @@ def check(
         filled = complete(model, observed)
         noise = NoiseTests(model, filled)
         fit = held_out_fit(model, observed, filled, cross_validate=not held_out)
+        wild = list(wild_cells(model, frame, table))
     # On other rows than its own, even a right model is off by its estimation error, which adds to the rows' own.
     are_own_rows = not held_out and (table.weight is None or table.weight is table.counts)
     effective_rows = len(filled) if are_own_rows else 1 / (1 / len(filled) + 1 / model.setup.rows)
-    tests = _judged(pd.concat([noise.run(effective_rows), _gain_tests(fit)], ignore_index=True), alpha)
-    return Checks(fit, tests, noise.ranks, len(filled), held_out, alpha)
+    gains = _gain_tests(fit, fit.pop("rows") * effective_rows / len(filled))
+    tests = _judged(pd.DataFrame([*noise.run(effective_rows).to_dict("records"), *gains, *wild]), alpha)
+    tests["relevant"] = _is_relevant(model, tests, causes, effects)
+    tests = tests.sort_values(["flagged", "relevant", "size"], ascending=False, ignore_index=True)
+    return Checks(fit, tests, noise.ranks, len(filled), held_out, alpha, tuple(causes), tuple(effects))
 
 
 def _sampled(table: Observations) -> Observations:
@@ -97,18 +111,36 @@ def _sampled(table: Observations) -> Observations:
     return Observations(table.values, None, table.excluded)[rows[:MAX_ROWS]]
 
 
-def _gain_tests(fit: pd.DataFrame) -> pd.DataFrame:
-    """Test, for each node with parents, whether it predicts new rows worse than if it ignored them."""
-    fit = fit[fit["gain_se"].fillna(1) != 0].dropna(subset="gain")
-    p = special.ndtr(fit["gain"] / fit["gain_se"]).where(fit["gain"] > -math.inf, 0).fillna(1)
+def _gain_tests(fit: pd.DataFrame, rows: pd.Series) -> list[dict[Any, Any]]:
+    """Test, for each node with parents, whether it predicts new rows worse than if it ignored them.
+
+    If a mechanism is right, another is more likely by a factor of k with a chance of at most 1 / k (Markov's
+    inequality). Unlike a t-test, this also holds where a few rows make the whole loss.
+    """
+    loss = fit.loc[fit["gain_se"].fillna(1) != 0, "gain"].dropna().clip(upper=0)
     # A correlation r is worth -log(1 - r^2) / 2 nats.
-    size = (-np.expm1(2 * fit["gain"].clip(upper=0))) ** 0.5
-    return pd.DataFrame({"test": "held-out gain", "other": None, "size": size, "p": p}).reset_index()
+    figures = {"size": (-np.expm1(2 * loss)).abs() ** 0.5, "p": np.exp(loss * rows[loss.index])}
+    return pd.DataFrame({"test": "held-out gain", **figures}).reset_index().to_dict("records")
 
 
 def _judged(tests: pd.DataFrame, alpha: float) -> pd.DataFrame:
     """Split `alpha` evenly among the kinds of test, and by Bonferroni's rule within each."""
-    count = tests.groupby("test")["p"].transform("size") * tests["test"].nunique()
+    count = tests.groupby("test")["p"].transform("size") * tests.dropna(subset="p")["test"].nunique()
     tests = tests.assign(adjusted_p=(tests["p"] * count).clip(upper=1))
-    tests["flagged"] = (tests["adjusted_p"] < alpha) & (tests["size"] >= MIN_SIZE)
-    return tests.sort_values(["flagged", "size"], ascending=False, ignore_index=True)
+    return tests.assign(
+        flagged=(tests["adjusted_p"] < alpha) & (tests["size"] >= MIN_SIZE) | (tests["test"] == "wild cells")
+    )
+
+
+def _is_relevant(model: TableModel, tests: pd.DataFrame, causes: list[str], effects: list[str]) -> pd.Series:
+    """Mark the tests of the mechanisms that carry an effect, of the cells that they read, and of its confounding."""
+    graph = model.graph
+    below, above = set(graph.descendants(causes)), {*effects, *graph.ancestors(effects)}
+    carriers = (below & above if effects else below) | set(effects) if causes or effects else set(model.nodes)
+    read = {parent for node in carriers for parent in graph.parents(node)}
+    is_tie, pair = tests["test"].isin(["other nodes", "other noises"]), tests[["node", "other"]]
+    return (
+        tests["node"].isin(carriers)
+        | is_tie & pair.isin([*carriers, *causes]).any(axis=1)
+        | (tests["test"] == "wild cells") & tests["node"].isin([*read, *causes])
+    )

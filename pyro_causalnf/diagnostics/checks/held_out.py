@@ -21,7 +21,7 @@ _ENOUGH_ROWS = 300
 def held_out_fit(
     model: StructuralModel, observed: Observations, filled: Observations, cross_validate: bool
 ) -> pd.DataFrame:
-    """Tabulate each node's mean log-density, and its gain over a mechanism that ignores the parents.
+    """Tabulate each node's mean log-density, its gain over a mechanism that ignores the parents, and the rows scored.
 
     `filled` is `observed` with its missing cells drawn. Only rows that show a node and its parents are scored for it.
     """
@@ -39,8 +39,9 @@ def held_out_fit(
             baseline = _score(_marginal(mechanism, finite), rows[shown]) if len(finite) else density
         gain = density - baseline
         error = float(gain.std()) / math.sqrt(len(gain)) if len(gain) > 1 else math.nan
-        records[node] = {"log_density": float(density.mean()), "gain": float(gain.mean()), "gain_se": error}
-    return pd.DataFrame.from_dict(records, orient="index").rename_axis("node")
+        records[node] = float(density.mean()), float(gain.mean()), error, len(gain)
+    columns = ["log_density", "gain", "gain_se", "rows"]
+    return pd.DataFrame.from_dict(records, orient="index", columns=columns).rename_axis("node")
 
 
 def _cross_validated(model: StructuralModel, node: str, rows: Rows) -> tuple[Tensor, Tensor, Tensor]:

@@ -2,15 +2,24 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import combinations
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 import torch
 
-from pyro_causalnf.diagnostics.checks.smooth_tests import Statistic, association, basis, orthonormal, uniformity
+from pyro_causalnf.diagnostics.checks.sharp_tests import Condition, between_groups, conditions, groupings, scan
+from pyro_causalnf.diagnostics.checks.smooth_tests import (
+    Statistic,
+    association,
+    basis,
+    orthonormal,
+    residuals,
+    uniformity,
+)
 from pyro_causalnf.noise import sample_noise
 from pyro_causalnf.observations import Observations
-from pyro_causalnf.scm import StructuralModel
+from pyro_causalnf.tables import TableModel
 
 __all__ = ["NoiseTests"]
 
@@ -23,6 +32,16 @@ _MAX_PAIRED = 10
 _REFERENCE_DRAWS = 50
 
 
+class _Tests(NamedTuple):
+    """One kind of test against each of `others`. A test that is the best of several `choices` pays for them all."""
+
+    kind: str
+    others: Sequence[str | None]
+    statistic: Statistic
+    choices: float = 1
+    where: str | None = None
+
+
 class NoiseTests:
     """Holds a basis for each node's value and noise over complete rows.
 
@@ -30,13 +49,13 @@ class NoiseTests:
         ranks: Each node's noise as ranks within its own distribution, so uniform on (0, 1) if the model is right.
     """
 
-    def __init__(self, model: StructuralModel, data: Observations) -> None:
+    def __init__(self, model: TableModel, data: Observations) -> None:
         self._model = model
         self._rows = len(data)
         self.ranks: dict[str, np.ndarray] = {}
-        values, self._trends = [], {}
+        values, self._trends, self._columns = [], {}, {node: data.values[node].cpu().numpy() for node in model.nodes}
         for node in model.nodes:
-            column, ranks = data.values[node].cpu().numpy(), self._noise_ranks(node, data)
+            column, ranks = self._columns[node], self._noise_ranks(node, data)
             if model.mechanism(node).domain.kind == "categorical":
                 common = np.argsort(-np.bincount(column.astype(int)), kind="stable")[:_MAX_LEVELS]
                 column, ranks = column[:, None] == common, ranks[:, common] if ranks.ndim > 1 else ranks
@@ -48,32 +67,52 @@ class NoiseTests:
 
     def run(self, effective_rows: float) -> pd.DataFrame:
         """Return a row per test. Tests that estimation error bears on count the table as `effective_rows` rows."""
-        frames = []
-        for node, test, others, statistic in self._statistics():
-            rows = effective_rows if test in ("calibration", "parents") else self._rows
-            figures = {"size": statistic.size(rows), "p": statistic.p_value(rows)}
-            frame = pd.DataFrame({"node": node, "test": test, "other": pd.Series(others, dtype=object), **figures})
-            frames.append(frame[np.atleast_1d(statistic.dof) > 0])
-        return pd.concat(frames, ignore_index=True)
+        records = []
+        for node in self._model.nodes:
+            for test, others, statistic, choices, where in self._statistics(node):
+                rows = self._rows if test in ("other nodes", "other noises") else effective_rows
+                figures = np.broadcast_arrays(statistic.size(rows), statistic.p_value(rows) * choices, statistic.dof)
+                for other, size, p, dof in zip(others, *map(np.atleast_1d, figures), strict=True):
+                    records += [(node, test, other, where, size, min(p, 1))] * bool(dof)
+        return pd.DataFrame(records, columns=["node", "test", "other", "where", "size", "p"])
 
-    def _statistics(self) -> Iterator[tuple[str, str, Sequence[str | None], Statistic]]:
-        nodes = self._model.nodes
-        position = {node: index for index, node in enumerate(nodes)}
-        for index, node in enumerate(nodes):
-            yield node, "calibration", [None], uniformity(self.ranks[node])
-            noise, parents = self._noises[index], self._model.mechanism(node).parents
-            read = self._values[[position[parent] for parent in parents]]
+    def _statistics(self, node: str) -> Iterator["_Tests"]:
+        nodes, parents = self._model.nodes, self._model.mechanism(node).parents
+        index, given = nodes.index(node), None
+        noise = self._noises[index]
+        yield _Tests("calibration", [None], uniformity(self.ranks[node]))
+        if parents:
+            read = self._values[list(map(nodes.index, parents))]
             products = [self._trends[a] * self._trends[b] for a, b in combinations(parents[:_MAX_PAIRED], 2)]
-            if parents:
-                yield node, "parents", parents, association(noise, read)
+            yield _Tests("parents", parents, association(noise, read))
             if products:
-                yield node, "parents", [None], association(noise, orthonormal(np.hstack(products))[None])
+                yield _Tests("parents", [None], association(noise, orthonormal(np.hstack(products))[None]))
             # Regressing the parents out cancels the mechanism's estimation error, on training and new rows alike.
-            given = orthonormal(np.hstack([*read, *products])) if parents else None
-            if others := [at for at in range(index) if nodes[at] not in parents]:
-                names = [nodes[at] for at in others]
-                yield node, "other nodes", names, association(noise, self._values[others], given)
-                yield node, "other noises", names, association(noise, self._noises[others], given)
+            given = orthonormal(np.hstack([*read, *products]))
+            yield from self._sharp_statistics(node, given)
+        if others := [at for at in range(index) if nodes[at] not in parents]:
+            names = [nodes[at] for at in others]
+            yield _Tests("other nodes", names, association(noise, self._values[others], given))
+            yield _Tests("other noises", names, association(noise, self._noises[others], given))
+
+    def _sharp_statistics(self, node: str, smooth: np.ndarray) -> Iterator["_Tests"]:
+        """Test the noise's place by each parent's values, beyond the `smooth` basis, and in boxes, beyond lines."""
+        columns = {parent: self._columns[parent] for parent in self._model.mechanism(node).parents}
+        is_ordered = {parent: self._model.mechanism(parent).domain.kind != "categorical" for parent in columns}
+        if not (place := basis(self.ranks[node], degree=1)).size:
+            return
+        rough = residuals(place, smooth)
+        for parent, column in columns.items():
+            for groups in groupings(column, is_ordered[parent]):
+                yield _Tests("parent values", [parent], between_groups(rough, groups))
+        lines = orthonormal(np.hstack([self._trends[parent] for parent in columns]))
+        for box, statistic, choices in scan(place, lines, conditions(columns, is_ordered)):
+            other = box[0].node if len({condition.node for condition in box}) == 1 else None
+            yield _Tests("thresholds", [other], statistic, max(choices, 1), " and ".join(map(self._describe, box)))
+
+    def _describe(self, condition: Condition) -> str:
+        value = self._model.schema.columns[condition.node].readable(np.array([condition.value])).tolist()[0]
+        return f"{condition.node} {condition.sign} {f'{value:.4g}' if isinstance(value, float) else repr(value)}"
 
     def _noise_ranks(self, node: str, data: Observations) -> np.ndarray:
         """Rank the noise among draws from its distribution, which serves hand-written mechanisms as well."""

@@ -10,7 +10,7 @@ import numpy as np
 import scipy
 from numpy.polynomial.legendre import legvander
 
-__all__ = ["Statistic", "association", "basis", "orthonormal", "uniformity"]
+__all__ = ["Statistic", "association", "basis", "orthonormal", "residuals", "uniformity"]
 
 # Directions with less than this share of a unit variance are rounding error, or already explained.
 _NEGLIGIBLE = 1e-6
@@ -50,14 +50,18 @@ def uniformity(ranks: np.ndarray) -> Statistic:
     return Statistic(np.square(means).sum(), np.array(len(means)))
 
 
+def residuals(target: np.ndarray, given: np.ndarray) -> np.ndarray:
+    """Regress one basis out of another. What is left keeps the variance of a basis in each direction that remains."""
+    target = target - given @ (given.T @ target)
+    return target @ _whitener(target.T @ target) * np.sqrt(max(1 - given.shape[1] / len(target), 0))
+
+
 def association(target: np.ndarray, others: np.ndarray, given: np.ndarray | None = None) -> Statistic:
     """Test the basis `target` against each basis in the stack `others`, after regressing `given` out of both."""
     overlap = others.swapaxes(1, 2)
     gram = np.eye(others.shape[2]) * np.expand_dims(others.any(1), 1)
     if given is not None:
-        target = target - given @ (given.T @ target)
-        target = target @ _whitener(target.T @ target)
-        explained = overlap @ given
+        target, explained = residuals(target, given), overlap @ given
         gram = gram - explained @ explained.swapaxes(1, 2)
     whitener = _whitener(gram)
     correlations = whitener.swapaxes(1, 2) @ (overlap @ target)
