@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import cast
 
 import torch
 from torch import Tensor
 
 from pyro_causalnf.learning.learner import Reduce
+from pyro_causalnf.learning.search.arms import fit_by_arm
 from pyro_causalnf.learning.search.exact import fit_exact
 from pyro_causalnf.learning.search.levels import BINARY, fit_cumulative, fit_levels, tally
 from pyro_causalnf.learning.search.mean import with_corrected_mean
@@ -39,12 +41,13 @@ def fit_mechanism(
     `device`, by default that of the rows. The result is on the rows' device.
     """
     generator, home = torch.Generator().manual_seed(seed), rows.value.device
+    fit = partial(_fit, domain, generator=generator)
     if rows.weight is not None:
         rows = rows[rows.weight > 0]
     if len(rows) <= _SEARCH_ROWS:
-        return _fit(domain, parent_domains, rows.to("cpu"), generator).to(home)
+        return fit_by_arm(fit, parent_domains, rows.to("cpu")).to(home)
     sample = torch.randperm(len(rows), generator=generator)[:_SEARCH_ROWS].to(home)
-    mechanism = _fit(domain, parent_domains, rows[sample].to("cpu"), generator).to(device or home)
+    mechanism = fit_by_arm(fit, parent_domains, rows[sample].to("cpu")).to(device or home)
     rows = rows.to(device or home)
     refit_mechanism(mechanism, lambda: [rows])
     return mechanism.to(home)

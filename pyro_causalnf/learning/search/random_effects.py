@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from pyro_causalnf.learning.search.bordered import Curvature, LevelGram, level_sums
+from pyro_causalnf.learning.search.level_scores import LevelScores
 from pyro_causalnf.learning.search.mundlak import MEANS_PRECISION, input_moments, level_means
 from pyro_causalnf.learning.search.regression import Fit, FunctionSearch, Problem, fit_line
 from pyro_causalnf.mechanisms.scalar.inputs import LEFT_OUT, Inputs
@@ -22,10 +23,8 @@ __all__ = ["LocationSearch", "MixedFit"]
 
 _LEAST_EVIDENCE = 4.0  # nats of marginal likelihood; a parent with no such effects reaches it about once in 500
 _ROWS_PER_CODE = 4  # whole numbers that repeat this often are codes, even if all the rows at each are alike
-_PRIOR_ROWS = 10  # steady a level's own noise variance
 _MAX_ROUNDS, _TOLERANCE = 30, 0.02  # of the fixed point for the variances, and for the change in their logs
 _LEAST_LEVELS_FOR_CURVE = 8  # a few per weight of the simplest curve
-_MANY_LEVELS = 100  # with fewer, effects that cannot be seen move no slope by much
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,6 +74,7 @@ class LocationSearch:
     def __init__(self, smooth: FunctionSearch, parents: _Parents, chosen: Sequence[str]) -> None:
         self.smooth, self.generator = smooth, smooth.generator
         self.parents, self.chosen = parents, list(chosen)
+        self._is_screened = False
 
     @classmethod
     def of(cls, inputs: Inputs, rows: Rows, generator: torch.Generator) -> "LocationSearch":
@@ -91,30 +91,38 @@ class LocationSearch:
         return self._with_effects(problem, line) if self.chosen else line
 
     def fit(self, problem: Problem, networks: bool = True) -> Fit:
-        fit = self._backfit(problem, networks) if self.chosen else self.smooth.fit(problem, networks)
+        if not self.parents.optional:
+            return self._backfit(problem, networks)
+        # Codes are chosen first. The search would spend long on their largest contrasts, and hide the others.
+        while not self._is_screened and self._choose_another(problem, self.line(problem), codes_only=True):
+            pass
+        self._is_screened, fit = True, self._backfit(problem, networks)
         if not self._choose_another(problem, fit):
             return fit
         smooth = fit.smooth if isinstance(fit, MixedFit) else fit
         while self._choose_another(problem, self._with_effects(problem, smooth)):
             pass
-        # The networks have bent towards the effects.
-        self.smooth = self.smooth.restarted()
+        # The features found so far have bent towards the effects.
+        self.smooth = FunctionSearch(self.generator)
         return self._backfit(problem, networks)
 
-    def _choose_another(self, problem: Problem, fit: Fit) -> bool:
+    def _choose_another(self, problem: Problem, fit: Fit, codes_only: bool = False) -> bool:
         """Add the parent whose values the residuals depend on most clearly, if there is one."""
-        if not (others := [name for name in self.parents.optional if name not in self.chosen]):
-            return False
         weight = problem.weight / problem.variance(problem.squared_error(fit.prediction), fit.dof)
         scores, counts = weight * (problem.target - fit.prediction), self.parents.rows.counts
-        per_row = torch.stack([scores, weight, scores.square() / counts, counts])
-        evidence = {name: _evidence(*self.parents.optional[name], per_row, problem.inputs) for name in others}
-        best = max(others, key=evidence.__getitem__)
-        if is_called_for := evidence[best] > _LEAST_EVIDENCE + math.log(len(self.parents.optional)):
-            self.chosen.append(best)
+        per_row, evidence = torch.stack([scores, weight, scores.square() / counts, counts]), {}
+        for name, (grouping, slots) in self.parents.optional.items():
+            if name not in self.chosen:
+                levels = LevelScores(grouping, slots, per_row)
+                if not codes_only or levels.are_rough():
+                    evidence[name] = levels.evidence() + levels.evidence_of_means(problem.inputs)
+        if is_called_for := max(evidence.values(), default=0) > _LEAST_EVIDENCE + math.log(len(self.parents.optional)):
+            self.chosen.append(max(evidence, key=evidence.__getitem__))
         return is_called_for
 
-    def _backfit(self, problem: Problem, networks: bool) -> MixedFit:
+    def _backfit(self, problem: Problem, networks: bool) -> Fit:
+        if not self.chosen:
+            return self.smooth.fit(problem, networks)
         line = fit_line(problem)
         mixed = self._with_effects(problem, line)
         # Level effects would take in a curve of their own parent, which must stay smooth to serve unseen values.
@@ -179,23 +187,3 @@ class LocationSearch:
         smooth = replace(fit, terms=terms, prediction=fit.prediction + change @ features[: len(change)])
         effects = LevelEffects(grouping, means @ mean_slopes + deviations, variance)
         return MixedFit(terms, prediction, dof, smooth=smooth, effects=effects)
-
-
-def _evidence(grouping: Grouping, slots: Tensor, per_row: Tensor, inputs: Tensor) -> float:
-    """Approximate the nats that level effects would add, from each row's score, weight, squared score and count."""
-    size = len(grouping.values)
-    scores, weight, squares, counts = level_sums(slots, size, per_row).T
-    # Only products of different rows count, so that neither an outlier nor a noisy level passes for an effect.
-    weight = weight.lerp(squares, counts / (counts + _PRIOR_ROWS))
-    information = torch.logspace(-3, 3, 25).to(weight)[:, None] / weight.mean() * weight
-    gains = (1 + (scores.square() - squares) / weight).nan_to_num(0) * information / (1 + information)
-    gain = float((gains - information.log1p()).sum(1).max()) / 2
-    # Effects too small to see one by one still bias the slope of an input whose means they follow.
-    if size > _MANY_LEVELS:
-        means = level_means(grouping, input_moments(slots, size, inputs, per_row[3]))
-        if means.shape[1]:
-            gain += max(
-                float(((scores @ means).square() / (weight @ means.square())).max()) / 2 - 1 - math.log(means.shape[1]),
-                0,
-            )
-    return gain

@@ -21,7 +21,9 @@ _IDENTIFIER_NAME = re.compile(r"(.*[_ .])?(id|ID|Id)|.*[a-z](Id|ID)|index|Unname
 _MISSING_MARKS = {"", "-", "--", "\u2013", "\u2014", ".", "?", "#n/a", "<na>", "n.a.", "n/a", "na", "nan", "null"}
 # Colour codes, HTML, Markdown's bold, and characters that do not show.
 _MARKUP = re.compile(r"\x1b\[[\d;]*m|</?[a-z]+>|&nbsp;|\*\*|[\x00-\x1f\u200b\ufeff]")
-_MAX_TEXT_CODES = 12  # up to here, digits stored as text are a survey's codes
+_MAX_TEXT_CODES = (
+    12  # up to here, digits stored as text are a survey's codes; more need leading zeros to pass for codes
+)
 _MIN_IDENTIFIERS = 20  # fewer distinct values may be categories, however few the rows
 
 
@@ -39,7 +41,8 @@ def screen_text(label: Hashable, distinct: Sequence[Hashable], counts: np.ndarra
         )
     marks = [text for text in texts if text.lower() in _MISSING_MARKS]
     numbers = _mostly(_NUMBER, texts, counts * np.array([text not in marks for text in texts]))
-    are_codes = len(texts) <= _MAX_TEXT_CODES and not marks and all(text.isdigit() for text in numbers)
+    is_short_or_padded = len(texts) <= _MAX_TEXT_CODES or any(len(text) > 1 and text[0] == "0" for text in numbers)
+    are_codes = is_short_or_padded and not marks and all(text.isdigit() for text in numbers)
     if numbers and not are_codes:
         raise ValueError(
             f"Column {label!r} holds numbers read as text. {_why_text(texts, numbers)} "
