@@ -11,7 +11,7 @@ from torch.distributions import Distribution
 
 from pyro_causalnf.noise.choice import WithRule
 from pyro_causalnf.noise.deferred import Deferred
-from pyro_causalnf.noise.gradients import guarded, inputs_of, leaves
+from pyro_causalnf.noise.gradients import changed, leaves
 from pyro_causalnf.noise.protocol import from_noise, sample_noise, to_noise
 from pyro_causalnf.noise.wrappers import WRAPPERS
 from pyro_causalnf.seeding import seeded
@@ -38,6 +38,9 @@ class Factual:
 
     def under(self, new: Distribution) -> Tensor:
         """Return the value that the node would have had under a new distribution. Untouched rows keep every digit."""
+        return changed(self.name, self.distribution, self.value, new, self._under)
+
+    def _under(self, new: Distribution) -> Tensor:
         old = self.distribution
         if isinstance(new, Deferred) and isinstance(old, Deferred) and new.mechanism is old.mechanism:
             if (unchanged := new.same_parents(old)) is None:
@@ -47,7 +50,7 @@ class Factual:
             has_noise = "noise" in vars(self)
             value = None if has_noise else new.mechanism.counterfactual_shortcut(self.value, old.parents, new.parents)
             value = from_noise(new.base_dist, self.noise) if value is None else value
-            return self._merged(new, unchanged, new.mechanism.domain.keeping(self.value, value))
+            return self._merged(unchanged, new.mechanism.domain.keeping(self.value, value))
         try:
             noise = self.noise
         except TypeError:
@@ -58,23 +61,18 @@ class Factual:
         self._require_same_noise(new)
         value = from_noise(new, noise)
         # Equal parents give equal bits, so this finds the rows that nothing reached.
-        return self._merged(new, value == from_noise(old, noise), value)
+        return self._merged(value == from_noise(old, noise), value)
 
     def is_same(self, new: Distribution) -> bool:
         """Whether a distribution scores as the factual one does, at the factual value and at a draw."""
         return all(torch.eq(new.log_prob(x), self.distribution.log_prob(x)).all() for x in (self.value, new.sample()))
 
-    def _merged(self, new: Distribution, unchanged: Tensor, recomputed: Tensor) -> Tensor:
+    def _merged(self, unchanged: Tensor, recomputed: Tensor) -> Tensor:
         """The gradient is always the recomputed value's, so that an optimizer can start from the null intervention."""
         factual = self.value.to(recomputed.dtype)
         if recomputed.requires_grad:
             factual = factual.detach() + (recomputed - recomputed.detach())
-        value = torch.where(unchanged, factual, recomputed)
-        inputs = inputs_of(new)
-        # If nothing reaches the node, it keeps its value whatever its weights are.
-        if inputs and unchanged.all() and self.is_same(new) and not self._has_new_inputs(inputs):
-            return value
-        return guarded(self.name, value, inputs)
+        return torch.where(unchanged, factual, recomputed)
 
     def _has_new_inputs(self, inputs: list[Tensor]) -> bool:
         """Whether a gradient could go from these tensors to something that the factual distribution does not read."""

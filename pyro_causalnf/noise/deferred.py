@@ -33,14 +33,14 @@ class Deferred(TorchDistribution):
     def __init__(
         self, mechanism: Any, parents: Mapping[str, Tensor], event_dims: Mapping[str, int], rows: Sequence[int] = ()
     ) -> None:
-        self.mechanism, self.parents, self._event_dims, self._rows = mechanism, parents, event_dims, rows
+        self.mechanism, self.parents, self.event_dims, self._rows = mechanism, parents, event_dims, rows
         self._event_shape = torch.Size(mechanism.domain.shape)
 
     @cached_property
     def _batch_shape(self) -> torch.Size:  # type: ignore[override]
         rows = torch.Size(self._rows)
         for name, parent in self.parents.items():
-            shape = parent.shape[: -self._event_dims[name]] if name in self._event_dims else parent.shape
+            shape = parent.shape[: -self.event_dims[name]] if name in self.event_dims else parent.shape
             if shape and shape != rows:
                 # NumPy's, because torch's takes a third of a second to import sympy.
                 rows = torch.Size(np.broadcast_shapes(rows, shape)) if rows else shape
@@ -80,8 +80,8 @@ class Deferred(TorchDistribution):
         for name, parent in self.parents.items():
             if parent is not other.parents[name]:
                 equal = parent == other.parents[name]
-                if name in self._event_dims:
-                    equal = equal.flatten(-self._event_dims[name]).all(-1)
+                if name in self.event_dims:
+                    equal = equal.flatten(-self.event_dims[name]).all(-1)
                 same = equal if same is None else same & equal
         return same[(..., *[None] * len(self._event_shape))] if same is not None and self._event_shape else same
 
@@ -103,7 +103,7 @@ class Deferred(TorchDistribution):
     def expand(self, batch_shape: Sequence[int], _instance: None = None) -> "Deferred":
         if batch_shape == self.batch_shape:
             return self
-        expanded = Deferred(self.mechanism, self.parents, self._event_dims, batch_shape)
+        expanded = Deferred(self.mechanism, self.parents, self.event_dims, batch_shape)
         if "first_row" in vars(self):
             expanded.first_row = self.first_row
         return expanded
@@ -121,4 +121,4 @@ class Deferred(TorchDistribution):
         return {name: x[(slice(1),) * self._batch_dims(name)] for name, x in self.parents.items()}
 
     def _batch_dims(self, parent: str) -> int:
-        return self.parents[parent].dim() - self._event_dims.get(parent, 0)
+        return self.parents[parent].dim() - self.event_dims.get(parent, 0)

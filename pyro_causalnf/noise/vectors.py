@@ -24,7 +24,7 @@ from pyro_causalnf.noise.rank import Cdf, cdf_of
 from pyro_causalnf.noise.wrappers import unwrapped
 from pyro_causalnf.seeding import normal
 
-__all__ = ["WALKS"]
+__all__: list[str] = []
 
 _pyro: Any = pyro.distributions
 _Function = Callable[[Tensor], Tensor]
@@ -184,7 +184,7 @@ _Walk = Generator[Cdf, Tensor, Any]
 
 
 @dataclass
-class Coordinates:
+class _Coordinates:
     """The rule of a family that needs a pass for each coordinate. A mixture of numbers has just one, and no axis."""
 
     walk: Callable[[Any], _Walk]
@@ -214,6 +214,11 @@ class Coordinates:
             return noise
         # Counts that do not add up to their total have no noise.
         return noise.masked_fill((value.sum(-1) != distribution.total_count)[..., None], math.nan)
+
+    def intervals(self, distribution: Any, value: Tensor) -> list[tuple[Tensor, Tensor]]:
+        """Return, for each coordinate, the least and the greatest noise that give it."""
+        pairs = self.each(distribution, value) if distribution.event_shape else [(cdf_of(distribution), value)]
+        return [cdf.interval(entry) for cdf, entry in pairs]
 
     def each(self, distribution: Any, value: Tensor) -> list[tuple[Cdf, Tensor]]:
         """Pair each coordinate with its distribution given the earlier ones."""
@@ -303,11 +308,11 @@ for _families, _image in _IMAGES.items():
     for _family in _families:
         register(_family, _Through(_image))
 
-WALKS: dict[type, Coordinates] = {
-    dist.Multinomial: Coordinates(_counts),
-    _pyro.DirichletMultinomial: Coordinates(_counts),
-    dist.MixtureSameFamily: Coordinates(_mixture),
-    _pyro.DiscreteHMM: Coordinates(_hidden_markov),
+_WALKS: dict[type, _Coordinates] = {
+    dist.Multinomial: _Coordinates(_counts),
+    _pyro.DirichletMultinomial: _Coordinates(_counts),
+    dist.MixtureSameFamily: _Coordinates(_mixture),
+    _pyro.DiscreteHMM: _Coordinates(_hidden_markov),
 }
-for _family, _rule in WALKS.items():
+for _family, _rule in _WALKS.items():
     register(_family, _rule)

@@ -95,27 +95,28 @@ def test_mistakes(chain, mixed):
 
 
 @pytest.mark.parametrize("node", ["binary", "ordinal", "category", "count"])
-def test_a_gradient_across_a_discrete_node_is_refused(mixed, node):
-    data, shift = mixed.simulate(30), torch.zeros((), dtype=torch.float64, requires_grad=True)
-    held = {other: data[other] for other in ("binary", "ordinal", "category", "count") if other != node}
-    do = held | {"x": lambda x: x + shift}
-    vector = torch.stack(list(data.values()), -1)
+def test_a_gradient_across_a_discrete_node_is_the_slope_of_the_mean(mixed, node):
+    rows, shift = 20_000, torch.ones((), dtype=torch.float64, requires_grad=True)
+    data = mixed.simulate(rows)
+    held = {other: data[other] for other in ("binary", "ordinal", "category", "count", "positive") if other != node}
+    do, vector = held | {"x": data["x"] + shift}, torch.stack(list(data.values()), -1)
+    # Enumerate the node in some rows, with the outcome's noise as it was.
+    few = {name: value[:3000] for name, value in data.items()}
+    levels = torch.tensor(mixed.mechanism(node).domain.levels or range(120), dtype=torch.float64)[:, None]
+    chances = mixed.mechanism(node)({"x": few["x"] + shift}).log_prob(levels).exp()
+    expected = torch.autograd.grad((chances * mixed.propagate(few, {node: levels})["y"]).sum(0).mean(), shift)[0].item()
+    noise = mixed.infer_noise(data, ["y"])
     for values in (
         mixed.propagate(data, do),
-        mixed.simulate(30, do),
+        mixed.simulate(rows, do, noise=noise),
         cnf.counterfactual(mixed, data, do)(),
-        cnf.do(pyro.plate("rows", 30)(mixed), do)(),
-        dict(
-            zip(
-                data,
-                cnf.counterfactual(lambda: pyro.sample("all", mixed.joint()), {"all": vector}, do)().T,
-                strict=True,
-            )
-        ),
+        cnf.do(cnf.exogenous(pyro.plate("rows", rows)(mixed), noise), do)(),
     ):
-        assert torch.autograd.grad(values["positive"].mean(), shift, retain_graph=True)[0] > 0
-        with pytest.raises(ValueError, match=f"discrete node '{node}'"):
-            values["y"].mean().backward()
+        found = torch.autograd.grad((values["y"] - data["y"]).mean(), shift)[0].item()
+        assert found == pytest.approx(expected, rel=0.15)
+    joint = cnf.counterfactual(lambda: pyro.sample("all", mixed.joint()), {"all": vector}, do)()
+    with pytest.raises(ValueError, match=f"discrete node '{node}'"):
+        joint[:, list(data).index("y")].mean().backward()
 
 
 def test_a_gradient_beside_discrete_nodes_is_the_slope(mixed):
