@@ -7,6 +7,7 @@ from typing import Any
 import pyro
 import torch
 from pyro.distributions import Unit
+from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
 from pyro_causalnf.errors import listing, unknown
@@ -29,10 +30,21 @@ class Draws(dict[str, Tensor]):
         minibatches: For each subsampled plate, the indices of the rows that all draws are about.
     """
 
-    def __init__(self, values: Mapping[str, Tensor], sites: Mapping[str, Message], minibatches: dict[str, Tensor]):
+    def __init__(
+        self,
+        values: Mapping[str, Tensor],
+        sites: Mapping[str, Message],
+        minibatches: dict[str, Tensor],
+        has_chains: bool,
+    ) -> None:
         super().__init__(values)
-        self.minibatches = minibatches
-        self._axes = {name: _axes(site) for name, site in sites.items() if name in values}
+        self.minibatches, self._has_chains = minibatches, has_chains
+        # `do` declares its scenarios as plates, under private names.
+        frames = (frame for site in sites.values() for frame in site.get("cond_indep_stack", ()))
+        scenarios = {frame.dim: frame for frame in frames if frame.name.startswith("_batch")}
+        self._axes = {
+            (name, site["value"].shape): _axes(site, scenarios) for name, site in sites.items() if "fn" in site
+        }
 
     def to_arviz(self) -> Any:
         """Export the draws as ArviZ's group `posterior`. Dimensions are named after plates, and columns after nodes.
@@ -50,10 +62,9 @@ class Draws(dict[str, Tensor]):
         """
         arrays, dims, coords = {}, {}, {name: rows.cpu().numpy() for name, rows in self.minibatches.items()}
         for name, value in self.items():
-            if name not in self._axes:
-                raise KeyError(f"{name!r} is not a site. Compute it with pyro.deterministic, or from the export.")
-            axes, labels = self._axes[name]
-            value = value[None] if value.dim() == len(axes) + 1 else value
+            value = value if self._has_chains else value[None]
+            # The user may have added or reduced an entry.
+            axes, labels = self._axes.get((name, value.shape[2:])) or _axes({"name": name, "value": value[0, 0]}, {})
             arrays[name] = value.squeeze([2 + axis for axis, dim in enumerate(axes) if dim is None]).cpu().numpy()
             dims[name] = [dim for dim in axes if dim is not None]
             coords |= labels
@@ -83,9 +94,10 @@ class Sampler:
         try:
             first, shape = self._first(world, 1)
         except DrawShapeError:
-            if [len(axes) for axes in {sample.shape[:2] for sample in self.samples.values()}] != [2]:
+            # `get_samples(group_by_chain=True)` has two leading axes, and no more chains than draws.
+            leading, *unlike = {sample.shape[:2] for sample in self.samples.values()} or {torch.Size()}
+            if unlike or len(leading) < 2 or leading[0] > leading[1]:
                 raise
-            # `get_samples(group_by_chain=True)` has two leading axes.
             first, shape = self._first(world, 2)
         (factual, sites), total = first, shape.numel()
         count = self.count or total
@@ -105,11 +117,13 @@ class Sampler:
         for name in self.return_sites or ():
             if name not in values:
                 raise KeyError(unknown("site", name, sites))
-        if count == total:
+        if has_chains := count == total and len(shape) > 1:
             values = {name: value.unflatten(0, shape) for name, value in values.items()}
         frames = (frame for site in sites.values() for frame in site.get("cond_indep_stack", ()))
         subsampled = {frame.name for frame in frames if frame.full_size not in (None, frame.size)}
-        return Draws(values, sites, {name: rows for name, rows in minibatches.items() if name in subsampled})
+        return Draws(
+            values, sites, {name: rows for name, rows in minibatches.items() if name in subsampled}, has_chains
+        )
 
     def _first(self, world: _World, axes: int) -> tuple[tuple[FactualRun, dict[str, Message]], torch.Size]:
         shape = next((sample.shape[:axes] for sample in self.samples.values()), torch.Size([1]))
@@ -151,7 +165,7 @@ def _traced(
     return factual, recorder.sites | {"_RETURN": {"name": "_RETURN", "value": result}}
 
 
-class _Recorder(pyro.poutine.messenger.Messenger):
+class _Recorder(Messenger):
     """Keeps each site's value as it was sampled. A trace would show what the model wrote to it later."""
 
     def __init__(self) -> None:
@@ -174,13 +188,12 @@ def _stacked(name: str, draws: list[dict[str, Tensor]]) -> Tensor:
     return torch.stack([draw.get(name, missing) for draw in draws])
 
 
-def _axes(site: Message) -> tuple[list[str | None], dict[str, Any]]:
+def _axes(site: Message, scenarios: dict[int, Any]) -> tuple[list[str | None], dict[str, Any]]:
     """Name a value's axes, with None for those that only pad it. Also returns the labels of a flow's columns."""
     name, shape = site["name"], site["value"].shape
     axes: list[str | None] = [f"{name}_dim_{axis}" for axis in range(len(shape))]
     if "fn" not in site:
         return axes, {}
-    # `do` declares scenarios under private names.
     plates = {f.dim: f for f in site["cond_indep_stack"] if f.dim is not None and not f.name.startswith("_")}
     distribution = site["infer"][SITE].distribution if SITE in site["infer"] else site["fn"]
     if (computed := computed_value(site)) is not None and SITE not in site["infer"]:
@@ -189,6 +202,8 @@ def _axes(site: Message) -> tuple[list[str | None], dict[str, Any]]:
     for axis in range(batch_dims):
         if (plate := plates.get(axis - batch_dims)) is not None and plate.size == shape[axis]:
             axes[axis] = plate.name
+        elif (scenario := scenarios.get(axis - batch_dims)) is not None and scenario.size == shape[axis]:
+            axes[axis] = "scenario" if len(scenarios) == 1 else f"scenario_{sorted(scenarios).index(scenario.dim)}"
         elif shape[axis] == 1:
             axes[axis] = None
     if len(distribution.event_shape) != 1 or (graph := graph_of(distribution)) is None:

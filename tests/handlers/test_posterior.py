@@ -45,6 +45,7 @@ def test_samples_keep_their_chains_and_draws(shape, parallel):
     samples = {"slope": torch.randn(shape), "state": torch.randn(*shape, 3)}
     draws = shifted(posterior_samples=samples, parallel=parallel)()
     check_shifted_by_one(draws, **samples)
+    draws["total"] = draws["y"].sum(-1)
     exported = draws.to_arviz().posterior
     assert dict(exported.sizes) == dict(zip(("chain", "draw", "rows"), (1, *shape, 3)[-3:], strict=True))
     assert exported["mean"].dims == exported["y"].dims == ("chain", "draw", "rows")
@@ -71,8 +72,9 @@ def test_options():
     assert draws["slope"].tolist() == [0, 2, 4] and draws["_RETURN"].shape == (3, 3) and len(draws) == 2
     for parallel in (False, True):
         doses = {"t": torch.tensor([[0.0], [1.0]])}
-        y = cnf.counterfactual(mediated, DATA, doses, posterior_samples=samples, parallel=parallel)()["y"]
-        torch.testing.assert_close(y[:, 1] - y[:, 0], 2 * samples["slope"][:, None].expand(6, 3))
+        draws = cnf.counterfactual(mediated, DATA, doses, posterior_samples=samples, parallel=parallel)()
+        torch.testing.assert_close(draws["y"].diff(dim=1), 2 * samples["slope"][:, None, None].expand(6, 1, 3))
+        assert draws.to_arviz().posterior["y"].dims == ("chain", "draw", "scenario", "rows")
 
 
 @pytest.mark.parametrize(
@@ -81,6 +83,7 @@ def test_options():
         ({"posterior_samples": {"slope": torch.ones(2)}}, ValueError, "'y' depends on 'state'.*guide="),
         ({"posterior_samples": {"slope": torch.ones(2), "state": torch.ones(2, 4)}}, ValueError, "same rows"),
         ({"posterior_samples": {"slope": torch.ones(2), "state": torch.ones(3, 3)}}, ValueError, "equally many"),
+        ({"posterior_samples": {"slope": torch.ones(9, 2)}}, ValueError, "'slope' has shape"),
         ({"posterior_samples": {}, "guide": mediated}, TypeError, "either"),
         ({"guide": AutoNormal(mediated)}, ValueError, "never been run"),
         ({"num_samples": 0}, ValueError, "positive integer"),
