@@ -23,10 +23,11 @@ from pyro_causalnf.handlers.deterministic import computed_value
 from pyro_causalnf.handlers.randomness import RandomnessWatch
 from pyro_causalnf.handlers.site import SITE, Message, Site, SiteIntervention, wide_dims
 from pyro_causalnf.handlers.sources import GivenNoise
-from pyro_causalnf.handlers.stack import enclosing_handlers, supplied_value
+from pyro_causalnf.handlers.stack import enclosing_handlers, is_counterfactual, supplied_value
 from pyro_causalnf.interventions import as_tensor, broadcast, named, require_possible
 from pyro_causalnf.noise import sample_noise
-from pyro_causalnf.noise.gradients import guarded, inputs_of, leaves
+from pyro_causalnf.noise.estimators import Draw
+from pyro_causalnf.noise.gradients import inputs_of, is_reached, leaves, sampled
 
 __all__ = ["SiteHandler", "do", "exogenous"]
 
@@ -225,16 +226,19 @@ class _Do(_Editor):
             self.row_dims |= wide_dims(value.shape[: value.dim() - len(shapes[1])]) - self.scenario_dims
         if steps and value.requires_grad:
             self.differentiable |= leaves([value])
-        elif (steps or self.differentiable) and not msg["is_observed"]:
-            self._guard(msg, is_lottery=any(isinstance(step, Distribution) for step in steps))
+        if not msg["is_observed"] and (Draw.alive or not msg["fn"].has_rsample) and torch.is_grad_enabled():
+            self._trace_draw(msg, steps, set() if site is None else site.shared_dims - site.plates.keys())
 
-    def _guard(self, msg: Message, is_lottery: bool) -> None:
-        """Refuse gradients in the interventions across a discrete draw. Those in other parameters are Pyro's affair."""
+    def _trace_draw(self, msg: Message, steps: list[SiteIntervention], shared: set[int]) -> None:
+        """Let gradients cross a discrete draw. Those in parameters are Pyro's affair, unless in a counterfactual."""
         # `replay` swaps the `infer` dict. Neither its values nor enumerated ones are draws of the model.
-        if msg["infer"] is self.own_infer and "_enumerate_dim" not in msg["infer"]:
-            inputs = inputs_of(msg["fn"])
-            if is_lottery or leaves(inputs) & self.differentiable:
-                msg["value"] = guarded(msg["name"], msg["value"], inputs)
+        if msg["infer"] is not self.own_infer or "_enumerate_dim" in msg["infer"]:
+            return
+        is_wanted = any(isinstance(step, Distribution) for step in steps) or is_counterfactual()
+        if not is_wanted and self.differentiable:
+            is_wanted = not leaves(inputs_of(msg["fn"], or_unreparametrised=True)).isdisjoint(self.differentiable)
+        if is_wanted or is_reached(msg["fn"]):
+            sampled(msg["name"], msg["value"], msg["fn"], shared, in_place=True)
 
 
 class _Exogenous(_Editor):

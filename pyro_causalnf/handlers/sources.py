@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from pyro_causalnf.noise import Factual, from_noise, sample_noise
-from pyro_causalnf.noise.gradients import guarded, inputs_of
+from pyro_causalnf.noise.gradients import given_noise
 from pyro_causalnf.noise.wrappers import innermost
 
 __all__ = ["AnyValue", "FactualSite", "GivenNoise", "Source", "UnscoredSite"]
@@ -27,8 +27,7 @@ class GivenNoise:
     noise: Tensor
 
     def under(self, distribution: Distribution) -> Tensor:
-        value = from_noise(distribution, self.noise)
-        return guarded(self.name, value, inputs_of(distribution))
+        return given_noise(self.name, distribution, self.noise)
 
     def like(self, distribution: Distribution) -> Tensor:
         return from_noise(distribution, self.noise)
