@@ -169,6 +169,13 @@ def test_a_loss_that_one_row_makes_is_flagged():
     assert ("y", "held-out gain", "") in flagged(result)
 
 
+def test_the_cost_of_estimating_idle_slopes_is_no_finding():
+    for seed in range(4):
+        rows = pd.DataFrame(np.random.default_rng(seed).normal(size=(2100, 9)), columns=list("abcdefghy"))
+        scm = cnf.fit(rows[:100], [(parent, "y") for parent in "abcdefgh"], progress=False)
+        assert ("y", "held-out gain", "") not in flagged(scm.check(rows[100:]))
+
+
 def test_the_sharp_tests_keep_their_level():
     rng, alarms = np.random.default_rng(0), []
     for _ in range(100):

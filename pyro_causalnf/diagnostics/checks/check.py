@@ -92,7 +92,7 @@ def check(
     # On other rows than its own, even a right model is off by its estimation error, which adds to the rows' own.
     are_own_rows = not held_out and (table.weight is None or table.weight is table.counts)
     effective_rows = len(filled) if are_own_rows else 1 / (1 / len(filled) + 1 / model.setup.rows)
-    gains = _gain_tests(fit, fit.pop("rows") * effective_rows / len(filled))
+    gains = _gain_tests(model, fit, fit.pop("rows") * effective_rows / len(filled))
     tests = _judged(pd.DataFrame([*noise.run(effective_rows).to_dict("records"), *gains, *wild]), alpha)
     tests["relevant"] = _is_relevant(model, tests, causes, effects)
     tests = tests.sort_values(["flagged", "relevant", "size"], ascending=False, ignore_index=True)
@@ -111,13 +111,16 @@ def _sampled(table: Observations) -> Observations:
     return Observations(table.values, None, table.excluded)[rows[:MAX_ROWS]]
 
 
-def _gain_tests(fit: pd.DataFrame, rows: pd.Series) -> list[dict[Any, Any]]:
+def _gain_tests(model: TableModel, fit: pd.DataFrame, rows: pd.Series) -> list[dict[Any, Any]]:
     """Test, for each node with parents, whether it predicts new rows worse than if it ignored them.
 
     If a mechanism is right, another is more likely by a factor of k with a chance of at most 1 / k (Markov's
     inequality). Unlike a t-test, this also holds where a few rows make the whole loss.
     """
-    loss = fit.loc[fit["gain_se"].fillna(1) != 0, "gain"].dropna().clip(upper=0)
+    loss = fit.loc[fit["gain_se"].fillna(1) != 0, "gain"].dropna()
+    # Estimating a slope for each of k idle parents costs about k / 2 nats over the fitted rows, and seldom this much.
+    slopes = np.array([len(model.mechanism(node).parents) for node in loss.index])
+    loss = (loss + (slopes / 2 + 3 * slopes**0.5) / model.setup.rows).clip(upper=0)
     # A correlation r is worth -log(1 - r^2) / 2 nats.
     figures = {"size": (-np.expm1(2 * loss)).abs() ** 0.5, "p": np.exp(loss * rows[loss.index])}
     return pd.DataFrame({"test": "held-out gain", **figures}).reset_index().to_dict("records")
