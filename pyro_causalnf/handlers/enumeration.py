@@ -21,6 +21,7 @@ from pyro_causalnf.handlers.deterministic import computed_value
 from pyro_causalnf.handlers.equations import agrees
 from pyro_causalnf.handlers.factual import FactualRun, SiteValue
 from pyro_causalnf.handlers.site import SITE, Message
+from pyro_causalnf.noise.gradients import guarded
 from pyro_causalnf.noise.wrappers import innermost, unwrapped
 
 __all__ = ["enumerable", "enumerated"]
@@ -49,7 +50,7 @@ def enumerated(run: FactualRun, names: Collection[str]) -> FactualRun:
     try:
         with block_messengers(lambda _: True):
             infer_discrete(handler(query.model), first_available_dim=-1 - handler.batch_dims)()
-        handler.require_broadcasting()
+        scores = handler.checked_scores()
     except (ValueError, RuntimeError, IndexError, TypeError, AssertionError) as error:
         raise ValueError(
             f"The data depend on latent sites, and enumerating {listing(names)} failed. Give them data, or cover them "
@@ -59,7 +60,11 @@ def enumerated(run: FactualRun, names: Collection[str]) -> FactualRun:
         # The other latent sites were guessed, so they must not matter in any of the enumerated cases.
         cases = {name: handler.cases[name] for name in names}
         require_independence(FactualRun(replace(query, solved=query.solved | cases))())
-    query.solved |= {name: handler.drawn[name] for name in names}
+    # A gradient in what the posterior depends on would lack that share.
+    inputs = [score for score in scores if score.requires_grad]
+    for name in names:
+        distribution, value, _ = handler.drawn[name]
+        query.solved[name] = SiteValue(distribution, guarded(name, value, inputs))
     return FactualRun(query)()
 
 
@@ -134,9 +139,9 @@ class _Enumeration(Messenger):
         site = self.drawn[msg["name"]] = SiteValue(msg["fn"], msg["value"])
         self.cases.setdefault(msg["name"], site)
 
-    def require_broadcasting(self) -> None:
-        """Raise unless each likelihood at the draw is one of those enumerated, and of all the rows that bear on it."""
-        shared = set.intersection(*(self.minibatches[name] for name in self.names))
+    def checked_scores(self) -> list[Tensor]:
+        """Return the log-probabilities that were summed over. Those at the draw must be among them."""
+        scores, shared = [], set.intersection(*(self.minibatches[name] for name in self.names))
         for name in (*self.names, *self.run.evidence):
             if name not in self.minibatches:
                 continue
@@ -146,6 +151,8 @@ class _Enumeration(Messenger):
                 raise ValueError(f"Site {name!r} does not broadcast over their values, as Pyro's enumeration needs.")
             if extra > 0 and (plates := self.minibatches[name] - shared):
                 raise ValueError(f"Not all of them lie in {listing(sorted(plates))}, which holds only a minibatch.")
+            scores += [cases] * (extra > 0)
+        return scores
 
 
 def _by_row(marks: Tensor, event_dim: int) -> Tensor:

@@ -229,6 +229,16 @@ def test_what_nuts_summed_out_is_enumerated():
     torch.testing.assert_close(draws["y"], DATA["y"] - draws["z"] * samples["gain"][..., None] * DATA["t"])
 
 
+def test_a_gradient_through_an_enumerated_posterior_is_refused():
+    gain, dose = torch.ones((), requires_grad=True), torch.zeros((), requires_grad=True)
+    model = config_enumerate(pyro.plate("rows", 2000)(switch(lambda z: gain * z)))
+    y = cnf.counterfactual(model, {"t": 1.0, "y": 2.0}, {"t": dose})().mean()
+    (slope,) = torch.autograd.grad(y, dose, retain_graph=True)
+    torch.testing.assert_close(slope, chance_of_the_switch(1.0, 2.0), atol=0.04, rtol=0)
+    with pytest.raises(ValueError, match="'z'"):
+        torch.autograd.grad(y, gain)
+
+
 def subsampled():
     z = pyro.sample("z", COIN)
     with pyro.plate("rows", 3, subsample_size=2):
