@@ -83,15 +83,18 @@ class Network:
         most = np.array([1e4] * self.num_inputs + [1.0, 1e6, 1e4])
         self.groups = Groups(np.array(index), least, most, np.ones_like(least))
         self._set_precisions(np.array([self.num_inputs / 3] * self.num_inputs + [0.3, 1.0, 1.0]))
-        self.dof = self.linear_dof = 0.0
+        self.dof = self.linear_dof = self.last_gain = 0.0
         self.damping = 1e-2
         self.steps = 0
 
     def train(self, data: TrainingSet, max_steps: int) -> None:
-        """Step until the penalised error stops falling by a statistically meaningful amount."""
+        """Step until the penalised error stops falling by a statistically meaningful amount.
+
+        `last_gain` is then the fall in the squared error over the second half of the steps, in noise variances.
+        """
         problem = data.problem
         error, state = self._evaluate(self.weight, data)
-        stalled = 0
+        stalled, errors = 0, [error]
         for _ in range(max_steps):
             variance = problem.variance(error, self.dof)
             gradient, curvature = self._gradient(data, *state) / variance, self._curvature(data) / variance
@@ -111,10 +114,13 @@ class Network:
                     self.damping = max(self.damping / 3, 1e-9)
                     break
                 self.damping = min(self.damping * 5, 1e2)
+            errors.append(error)
             stalled = 0 if gain > _LEAST_GAIN else stalled + 1
             if stalled >= _RETUNE_EVERY and self.steps > 3 * _RETUNE_EVERY:
                 break
-        self._tune(self._curvature(data) / problem.variance(error, self.dof))
+        variance = problem.variance(error, self.dof)
+        self.last_gain = (errors[len(errors) // 2] - error) / variance
+        self._tune(self._curvature(data) / variance)
 
     def as_fit(self, inputs: Tensor) -> Fit:
         hidden, output, linear = self._split(self.weight)

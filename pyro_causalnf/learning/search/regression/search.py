@@ -26,8 +26,10 @@ _PENALTY = 3.0  # more than Mallows' 2, because the features were also searched 
 # Networks find patterns in pure noise, so the first must lower Cp by a margin, under a higher penalty.
 _FIRST_NETWORK_PENALTY, _FIRST_NETWORK_MARGIN = 4.5, 8
 _LEAST_GAIN_PER_DOF = 0.1  # a further network must cut the estimation error, about 1 per weight, by a tenth
+_LEAST_SHARE_OF_LAG = 0.1  # and make up this share of what the ramps are ahead
+_RETRIES, _MAX_INPUTS_FOR_RETRIES = 2, 8  # small networks are cheap, and often end in a poor optimum
 _WIDTHS = (4, 8, 8, 16, 16, 32)  # a repeated width is a second random start
-_STEPS_ON_SUBSAMPLE, _STEPS_ON_ALL_ROWS = 40, 12
+_STEPS_ON_SUBSAMPLE, _STEPS_ON_ALL_ROWS, _MAX_FURTHER_ROUNDS = 40, 12, 8
 _MAX_WEIGHTS, _MAX_INPUTS_FOR_NETWORKS = 420, 100  # a step's time grows with the square of the weights
 _MIN_ROWS_FOR_NETWORKS = 60  # a few rows per weight of the smallest network
 _RAMP_MARGIN = 8  # the fall in Cp that one fit of ramps must bring before several are averaged
@@ -89,10 +91,10 @@ class FunctionSearch:
         # The curves cover any function of one input, but an interaction can hide from them.
         may_be_nonlinear = len(fits) > 1 or (len(problem.inputs) > 1 and not self.sparse)
         if may_be_nonlinear and len(problem.inputs) <= _MAX_INPUTS_FOR_NETWORKS:
-            fits += self._fit_networks(problem, line, fits + sharp, self.networks_on_line)
+            fits += self._fit_networks(problem, line, fits, sharp, self.networks_on_line)
             # With many inputs a sum of curves leaves far less for a network to find than a line does.
             if len(problem.inputs) > 2 and len(curves.terms) > 1:
-                fits += self._fit_networks(problem, curves, fits + sharp, self.networks_on_curves)
+                fits += self._fit_networks(problem, curves, fits, sharp, self.networks_on_curves)
         smooth = _mallows_average(problem, fits)
         if not sharp:
             return smooth
@@ -105,8 +107,11 @@ class FunctionSearch:
             return with_ramps
         return _mallows_average(problem, [*fits, self.ramps.bagged(problem, line)])
 
-    def _fit_networks(self, problem: Problem, base: Fit, rivals: list[Fit], trained: list[Network]) -> list[Fit]:
-        """Train ever wider networks on the residual of `base`, while they improve the average with `rivals`."""
+    def _fit_networks(self, problem: Problem, base: Fit, rivals: list[Fit], sharp: list[Fit], trained: list[Network]) -> list[Fit]:
+        """Train ever wider networks on the residual of `base`, while they improve the average with `rivals`.
+
+        They must also gain on any `sharp` fit quickly enough to catch up with it.
+        """
         residual = problem.target - base.prediction
         unit = (problem.squared_error(base.prediction) / float(problem.weight.sum())) ** 0.5 + 1e-12
         weight = problem.weight * unit**2 if problem.known_variance else problem.weight
@@ -114,6 +119,19 @@ class FunctionSearch:
         directions = _starting_directions(problem, base)
         fits: list[Fit] = []
         before = _mallows_average(problem, rivals)
+
+        def with_base(network: Network) -> Fit:
+            fit = average([(1.0, base), (unit, network.as_fit(problem.inputs))])
+            return replace(fit, dof=base.dof + network.dof - min(network.linear_dof, base.dof))
+
+        def lag(fit: Fit) -> float:
+            """Return by how much the sharp fit would lower Cp."""
+            return _fall_in_cp(problem, fit, _mallows_average(problem, [fit, *sharp]), _PENALTY)
+
+        def least_gain(fit: Fit) -> float:
+            return max(_LEAST_GAIN_PER_DOF * fit.dof + 1, _LEAST_SHARE_OF_LAG * lag(fit))
+
+        retries = _RETRIES if len(problem.inputs) <= _MAX_INPUTS_FOR_RETRIES else 0
         for position, width in enumerate(_WIDTHS):
             if position == len(trained):
                 width = min(width, max(_MAX_WEIGHTS // (len(problem.inputs) + 2), 3))
@@ -121,16 +139,26 @@ class FunctionSearch:
                 trained[-1].train(subsample, _STEPS_ON_SUBSAMPLE if position else _STEPS_ON_SUBSAMPLE // 2)
             network = trained[position]
             network.train(all_rows, _STEPS_ON_ALL_ROWS)
-            fit = average([(1.0, base), (unit, network.as_fit(problem.inputs))])
-            fit = replace(fit, dof=base.dof + network.dof - min(network.linear_dof, base.dof))
+            fit = with_base(network)
             needs_proof = not position and (len(base.terms) > 1 or len(rivals) == 1)
             if needs_proof and _fall_in_cp(problem, base, fit, _FIRST_NETWORK_PENALTY) < _FIRST_NETWORK_MARGIN:
                 break
             fits.append(fit)
             after = _mallows_average(problem, rivals + fits)
-            if position and _fall_in_cp(problem, before, after, _PENALTY) < _LEAST_GAIN_PER_DOF * after.dof + 1:
-                break
+            if position and _fall_in_cp(problem, before, after, _PENALTY) < least_gain(after):
+                # Where ramps still find something, the networks may only have been unlucky in their starts.
+                if not retries or lag(after) < _RAMP_MARGIN:
+                    break
+                retries -= 1
             before = after
+        if fits:
+            # Training was cut short, so the best network goes on for as long as it gains much.
+            best = max(range(len(fits)), key=lambda at: _fall_in_cp(problem, base, fits[at], _PENALTY))
+            for _ in range(_MAX_FURTHER_ROUNDS):
+                if trained[best].last_gain < least_gain(fits[best]):
+                    break
+                trained[best].train(all_rows, _STEPS_ON_ALL_ROWS)
+                fits[best] = with_base(trained[best])
         return fits
 
 
