@@ -43,14 +43,16 @@ _LEAST_GAIN_PER_FIT = 0.5  # so it must lower Cp by this much
 class FunctionSearch:
     """Fits functions of one matrix of inputs. Its networks carry on training from one problem to the next.
 
-    With `sparse` the simplest form is a constant, and otherwise a line.
+    With `sparse` the simplest form is a constant, and otherwise a line. Once `averages_ramps` is set, ramps that are of
+    use are averaged over subsamples.
     """
 
     def __init__(self, generator: torch.Generator, sparse: bool = False) -> None:
         self.generator = generator
         self.sparse = sparse
         self.grams = GramCache()
-        self.ramps, self.may_be_sharp = RampSearch(generator), True
+        self.ramps = RampSearch(generator)
+        self.may_be_sharp, self.averages_ramps = True, False
         self.networks_on_line: list[Network] = []
         self.networks_on_curves: list[Network] = []
 
@@ -103,11 +105,13 @@ class FunctionSearch:
         if not self.may_be_sharp:
             return smooth
         # The rows of a frequency table are cells, which a subsample cannot split.
-        if problem.num_rows > _MOST_ROWS_PER_CELL * len(problem.target):
+        if not self.averages_ramps or problem.num_rows > _MOST_ROWS_PER_CELL * len(problem.target):
             return with_ramps
         return _mallows_average(problem, [*fits, self.ramps.bagged(problem, line)])
 
-    def _fit_networks(self, problem: Problem, base: Fit, rivals: list[Fit], sharp: list[Fit], trained: list[Network]) -> list[Fit]:
+    def _fit_networks(
+        self, problem: Problem, base: Fit, rivals: list[Fit], sharp: list[Fit], trained: list[Network]
+    ) -> list[Fit]:
         """Train ever wider networks on the residual of `base`, while they improve the average with `rivals`.
 
         They must also gain on any `sharp` fit quickly enough to catch up with it.
