@@ -13,6 +13,7 @@ from pyro_causalnf.handlers.stack import PARENTS, is_counterfactual
 from pyro_causalnf.interventions import as_tensor
 from pyro_causalnf.mechanisms import Domain, Mechanism, Values
 from pyro_causalnf.mechanisms.written import Equation, WrittenMechanism
+from pyro_causalnf.noise.gradients import is_guarded
 from pyro_causalnf.scm.chirho import InterventionWatcher
 from pyro_causalnf.scm.evaluator import evaluate
 from pyro_causalnf.scm.flow_nodes import FlowMechanism
@@ -75,7 +76,9 @@ class StructuralModel(MechanismGraph):
 
         def sample_site(node: str, world: Values, _: bool) -> Tensor:
             mechanism = self.mechanism(node)
-            distribution = self.deferred(node, world) if is_abducted and mechanism.is_pure else mechanism(world)
+            # A gradient across a discrete parent needs the mechanism at that parent's other values too.
+            is_deferred = is_abducted or any(is_guarded(world[parent]) for parent in mechanism.parents)
+            distribution = self.deferred(node, world) if is_deferred and mechanism.is_pure else mechanism(world)
             infer: Any = {PARENTS: (id(self), [world[parent] for parent in mechanism.parents])} if is_abducted else None
             value = pyro.sample(node, distribution, infer=infer)
             return value if isinstance(value, Tensor) else as_tensor(node, value, self.device)
