@@ -71,9 +71,8 @@ def expectation_maximisation(
     settled, rows = replace(data, excluded=pattern.excluded)[~is_latent], is_latent.nonzero()[:, 0]
     rounds = _rounds(model, pattern, list(mechanisms))
     for round_ in track(range(rounds)):
-        copies = min(max(_DRAWN_ROWS // len(rows), 1), _MAX_DRAWS_PER_ROW) * (
-            _LAST_ROUND if round_ == rounds - 1 else 1
-        )
+        most = _MAX_DRAWS_PER_ROW * (1 if data.counts is None else int(data.counts[rows].max()))
+        copies = min(max(_DRAWN_ROWS // len(rows), 1), most) * (_LAST_ROUND if round_ == rounds - 1 else 1)
         posterior = infer(model, data[rows.repeat(copies)], _PARTICLES)
         parts = [settled, _diluted(posterior.draw[~posterior.failed], copies)]
         # Later rounds do not pay for a hopeless row again. `completed` reports it.

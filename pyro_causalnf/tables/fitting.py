@@ -209,8 +209,8 @@ def _warn_if_thin(graph: CausalGraph, data: Observations) -> None:
     if count < _FEW_ROWS:
         warn(f"The table counts for only {count:.3g} rows, so the model's answers are little more than guesses.")
         return
-    missing = data.missing()
+    missing, copies = data.missing(), torch.ones(len(data)) if data.counts is None else data.counts
     for cause, effect in ((str(cause), str(effect)) for cause, effect in graph.edges):
         masks = [missing[node] for node in (cause, effect) if node in missing]
-        if masks and (together := int((~torch.stack(masks).any(0)).sum())) < _FEW_ROWS:
+        if masks and (together := int(copies[~torch.stack(masks).any(0)].sum())) < _FEW_ROWS:
             warn(f"{cause!r} and {effect!r} are both observed in only {together} rows, so their edge is barely known.")

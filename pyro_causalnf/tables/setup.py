@@ -95,7 +95,8 @@ def observed_information(graph: CausalGraph, data: Observations) -> dict[str, fl
             pattern.missing[name] for name in (node, *map(str, graph.parents(node))) if name in pattern.missing
         ]:
             counted = ~pattern.excluded.get(node, torch.zeros_like(masks[0]))
-            shares[node] = float((0.5 ** torch.stack(masks).sum(0)[counted].double()).mean())
+            copies = counted.double() * (1 if data.counts is None else data.counts)
+            shares[node] = float(copies @ 0.5 ** torch.stack(masks).sum(0).double() / copies.sum())
     return shares
 
 

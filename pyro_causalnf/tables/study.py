@@ -96,7 +96,7 @@ def expanded(data: Observations, most: int) -> tuple[Tensor, Observations]:
     if data.counts is None or data.weight is None:
         return rows, data
     share = torch.full_like(data.counts, most / max(float(data.counts.sum()), most))
-    rows = rows.repeat_interleave(torch.binomial(data.counts, share, generator(data.device)).long())
+    rows = rows.repeat_interleave(torch.binomial(data.counts.round(), share, generator(data.device)).long())
     weight = None if torch.equal(data.weight, data.counts) else data.weight / data.counts.clamp(min=1)
     return rows, replace(data, weight=weight, counts=None)[rows]
 

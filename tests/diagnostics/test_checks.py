@@ -185,3 +185,10 @@ def test_the_sharp_tests_keep_their_level():
         boxes = [test.p_value(120) * choices for _, test, choices in scan(place, given, offered)]
         alarms.append([*boxes, between_groups(residuals(place, given), columns["code"]).p_value(120)])
     assert (np.mean(np.array(alarms) < 0.1, axis=0) <= 0.15).all()
+
+
+def test_effects_per_level_raise_no_false_alarm_on_their_own_rows():
+    rng = np.random.default_rng(0)
+    code, t = rng.integers(400, size=3000), rng.integers(2, size=3000)
+    table = pd.DataFrame({"code": code, "t": t, "y": t + 2 * rng.normal(size=400)[code] + rng.normal(size=3000)})
+    assert cnf.fit(table, [("code", "y"), ("t", "y")], progress=False).check(table, outcome="y").relevant_findings == []

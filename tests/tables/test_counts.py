@@ -40,3 +40,14 @@ def test_the_log_likelihood_has_a_term_per_counted_row(berkeley):
     assert terms["admitted"].shape == (1, 5, 4526)
     total = sum(float(terms[node].sum("row").mean()) for node in scm.nodes)
     assert total == pytest.approx(scm.log_prob(cells) @ cells["n"], abs=25)
+
+
+def test_each_counted_row_gets_its_own_missing_cell(rng):
+    x, chance, gap = rng.random((3, 6000))
+    rows = pd.DataFrame({"x": (x < 0.5) * 1.0}).assign(t=lambda r: (chance < 0.3 + 0.4 * r.x) * 1)
+    rows = rows.assign(y=(rng.random(6000) < 0.2 + 0.2 * rows.t + 0.4 * rows.x) * 1, x=rows.x.mask(gap < 0.4))
+    cells = rows.value_counts(dropna=False).rename("n").reset_index()
+    scm = cnf.fit(cells, [("x", "t"), ("x", "y"), ("t", "y")], counts="n", progress=False)
+    found = scm.effect(cells, "y", {"t": 1}, {"t": 0})
+    assert found.estimate == pytest.approx(0.2, abs=0.03) and found.high - found.low < 0.07
+    assert "6,000 rows" in repr(found) and scm.placebo(cells, "y", {"t": 1}, {"t": 0}, repeats=2).passed

@@ -13,6 +13,7 @@ from pyro_causalnf.diagnostics.checks.report import Checks
 from pyro_causalnf.diagnostics.checks.wild_cells import wild_cells
 from pyro_causalnf.errors import listing
 from pyro_causalnf.inference import complete
+from pyro_causalnf.mechanisms.scalar.level_effects import LevelEffects
 from pyro_causalnf.observations import Observations
 from pyro_causalnf.seeding import permutation, seeded, uniform
 from pyro_causalnf.tables import Table, TableModel
@@ -93,7 +94,12 @@ def check(
     are_own_rows = not held_out and (table.weight is None or table.weight is table.counts)
     effective_rows = len(filled) if are_own_rows else 1 / (1 / len(filled) + 1 / model.setup.rows)
     gains = _gain_tests(model, fit, fit.pop("rows") * effective_rows / len(filled))
-    tests = _judged(pd.DataFrame([*noise.run(effective_rows).to_dict("records"), *gains, *wild]), alpha)
+    tests = pd.DataFrame([*noise.run(effective_rows).to_dict("records"), *gains, *wild])
+    if not held_out:
+        # Each row has drawn its own level's effect towards itself, so its noise is narrower than a new row's.
+        drawn = [n for n in model.nodes if any(isinstance(m, LevelEffects) for m in model.mechanism(n).modules())]
+        tests = tests[(tests["test"] != "calibration") | ~tests["node"].isin(drawn)]
+    tests = _judged(tests, alpha)
     tests["relevant"] = _is_relevant(model, tests, causes, effects)
     tests = tests.sort_values(["flagged", "relevant", "size"], ascending=False, ignore_index=True)
     return Checks(fit, tests, noise.ranks, len(filled), held_out, alpha, tuple(causes), tuple(effects))

@@ -21,6 +21,7 @@ from pyro_causalnf.tables.study import entries, expanded
 __all__ = ["Population"]
 
 MAX_GROUPS = 200
+_MAX_PIECES = 50_000
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,14 @@ class Population:
 
     @classmethod
     def read(
-        cls, model: TableModel, table: Table, among: Any = None, by: Any = None, weights: Any = None, counts: Any = None
+        cls,
+        model: TableModel,
+        table: Table,
+        among: Any = None,
+        by: Any = None,
+        weights: Any = None,
+        counts: Any = None,
+        per_row: bool = False,
     ) -> "Population":
         """Read the arguments of `effect` of the same names."""
         frame = to_pandas(table)
@@ -68,7 +76,18 @@ class Population:
         is_documented = not lacks_weights and (model.setup.intervened is None or bool(data.excluded))
         groups = torch.from_numpy(group).to(data.device)
         order = row_order(model.schema, data, groups)
-        return cls(data[order], order, groups[order], labels, is_fitted, is_documented)
+        population = cls(data[order], order, groups[order], labels, is_fitted, is_documented)
+        return population if per_row else population._split()
+
+    def _split(self) -> "Population":
+        """Split each counted row that has a missing cell, so that one draw of the cell does not stand for them all."""
+        data = self.data
+        if data.counts is None or not (missing := data.missing()):
+            return self
+        counts = data.counts * torch.stack(list(missing.values())).any(0)
+        pieces = (counts * (_MAX_PIECES / counts.sum()).clamp(max=1)).nan_to_num().ceil().clamp(min=1)
+        rows = torch.arange(len(self), device=data.device).repeat_interleave(pieces.long())
+        return replace(self, data=replace(data, weight=self.weight / pieces, counts=data.counts / pieces))[rows]
 
     def __len__(self) -> int:
         return len(self.group)

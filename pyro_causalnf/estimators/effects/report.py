@@ -73,7 +73,7 @@ class Report:
 
     def basis(self) -> str:
         population = self.query.population
-        rows = int(population.copies[population.chosen()].sum())
+        rows = round(float(population.copies[population.chosen()].sum()))
         if self.robust:
             caveat = "; widened in case the rows were picked by their outcome (see selected_on_outcome=)"
             method = "doubly robust" + caveat * (self.query.selected is None)
