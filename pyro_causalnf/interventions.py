@@ -11,7 +11,7 @@ from torch.distributions import Bernoulli, Categorical, Distribution, constraint
 
 from pyro_causalnf.errors import listing, warn
 from pyro_causalnf.mechanisms.domain import nearest_codes
-from pyro_causalnf.noise.gradients import guarded, guarded_like, inputs_of
+from pyro_causalnf.noise.gradients import guarded, guarded_like, sampled
 from pyro_causalnf.noise.wrappers import representative
 
 __all__ = [
@@ -85,7 +85,7 @@ def intervened_value(
         rows = natural.shape[: natural.dim() - len(intervention.event_shape)]
         lottery = intervention.expand(broadcast(name, intervention.batch_shape, rows))
         drawn = lottery.rsample() if lottery.has_rsample else lottery.sample()
-        return guarded(str(name), intervened_value(name, drawn, natural, allowed), inputs_of(lottery))
+        return intervened_value(name, sampled(str(name), drawn, lottery), natural, allowed)
     given = intervention(natural) if is_function(intervention) else intervention
     value = as_tensor(name, given, natural.device)
     shape = broadcast(name, value.shape, natural.shape)

@@ -90,7 +90,7 @@ class MechanismGraph(PicklableModule):
         def draw(node: str, distribution: Distribution) -> Tensor:
             return noise[node] if node in noise else sample_noise(distribution, size)
 
-        values = evaluate(self, self.upstream(wanted), from_noises(self, draw, size), do=do)
+        values = evaluate(self, self.upstream(wanted), from_noises(self, draw, size, noise), do=do)
         return self._aligned(values, wanted, size)
 
     def infer_noise(self, values: Values, nodes: Iterable[str] | None = None) -> dict[str, Tensor]:

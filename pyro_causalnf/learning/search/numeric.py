@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import torch
 
+from pyro_causalnf.learning.search.averaging import with_averaged_ramps
 from pyro_causalnf.learning.search.candidate import Candidate
 from pyro_causalnf.learning.search.curvature import scoring_step
 from pyro_causalnf.learning.search.design import Design
@@ -54,6 +55,7 @@ def fit_numeric(
     if candidate.is_robust and len(candidate.mechanism.history) == 1:
         # No stage took the outliers in, so the mean and the scale must.
         candidate = first_candidate(candidate, robust=False)
+    candidate = with_averaged_ramps(candidate, candidate.mechanism.shape is not None or candidate.mechanism.is_rounded)
     if domain.discrete or not _shape_hardly_helps(candidate):
         return _finished(candidate, domain)
     base = _finished(candidate.changed("mean", shape=None), domain)

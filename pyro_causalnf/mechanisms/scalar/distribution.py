@@ -9,11 +9,11 @@ from typing import ClassVar, Self
 import torch
 from torch import Tensor
 from torch.distributions import constraints
-from torch.special import log_ndtr, ndtri
+from torch.special import ndtri
 
 from pyro_causalnf.mechanisms.domain import Domain
 from pyro_causalnf.noise import StructuralDistribution
-from pyro_causalnf.noise.normal import in_lower_half, normal_between, normal_cdf
+from pyro_causalnf.noise.normal import normal_between, normal_cdf, normal_log_mass
 from pyro_causalnf.seeding import generator, uniform
 
 __all__ = ["MonotoneDistribution", "ScalarDistribution", "converted", "normal_log_density", "normal_log_mass"]
@@ -97,10 +97,3 @@ def normal_log_density(noise: Tensor, log_slope: Tensor | None = None) -> Tensor
     log_peak = -math.log(2 * math.pi) / 2
     start = noise.new_full((), log_peak) if log_slope is None else log_slope + log_peak
     return torch.addcmul(start, noise, noise, value=-0.5)
-
-
-def normal_log_mass(low: Tensor, high: Tensor) -> Tensor:
-    """Return the standard normal's log-probability of an interval, accurately in both tails."""
-    _, low, high = in_lower_half(low, high)
-    log_high = log_ndtr(high)
-    return log_high + (-torch.expm1(log_ndtr(low) - log_high)).clamp(min=torch.finfo(low.dtype).tiny).log()
