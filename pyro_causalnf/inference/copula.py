@@ -12,14 +12,13 @@ from scipy.special import factorial
 from torch import Tensor
 from torch.special import ndtri
 
-from pyro_causalnf.inference.ties import MAX_LEVELS, Root, conditional, root_scores
+from pyro_causalnf.inference.ties import MAX_LEVELS, Root, conditional, noise_width, root_scores
 from pyro_causalnf.observations import Observations
-from pyro_causalnf.observations.rows import MAX_DENSE_LEVELS
 from pyro_causalnf.observations.sampling import spread_rows
 from pyro_causalnf.scm import StructuralModel
 from pyro_causalnf.seeding import normal, seeded
 
-__all__ = ["Copula", "fit_copula", "is_learnt", "noise_width"]
+__all__ = ["Copula", "fit_copula"]
 
 _ROWS, _MAX_NOISES = 10_000, 1000
 # Independent roots pass for dependent in one fit in so many. A weaker correlation moves no mean noticeably.
@@ -37,7 +36,7 @@ Copula = Mapping[str, Any]
 @torch.no_grad()
 def fit_copula(model: StructuralModel, data: Observations) -> Copula:
     """Estimate the correlations of the roots that have children, if the data show any."""
-    nodes = [n for n in model.nodes if not model.graph.parents(n) and model.graph.children(n) and is_learnt(model, n)]
+    nodes = [n for n in model.nodes if not model.graph.parents(n) and model.graph.children(n) and noise_width(model, n)]
     data, roots = data[spread_rows(len(data), _ROWS)], dict[str, Root]()
     for node in nodes if len(nodes) > 1 else ():
         if noise_width(model, node) + sum(root.width for root in roots.values()) <= _MAX_NOISES:
@@ -59,17 +58,6 @@ def fit_copula(model: StructuralModel, data: Observations) -> Copula:
     found = found * (1 - 1 / (1 + pairs * found.square()))
     correlation = _valid(_of_noises(found, list(roots.values()))[tied][:, tied], owner[tied])
     return {"nodes": [list(roots)[at] for at in owner[tied].tolist()], "correlation": correlation.tolist()}
-
-
-def is_learnt(model: StructuralModel, node: str) -> bool:
-    """Whether a node has a learnt mechanism that a copula can tie: no constant, and no category of very many levels."""
-    mechanism = model.mechanism(node)
-    return mechanism.support_is_inferred and 1 != len(mechanism.domain.levels) <= MAX_DENSE_LEVELS
-
-
-def noise_width(model: StructuralModel, node: str) -> int:
-    domain = model.mechanism(node).domain
-    return len(domain.levels) if domain.kind == "categorical" else 1
 
 
 def _correlation(scores: Tensor, weight: Tensor, owner: Tensor) -> tuple[Tensor, Tensor]:

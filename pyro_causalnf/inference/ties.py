@@ -20,10 +20,11 @@ from pyro_causalnf.noise import from_noise
 from pyro_causalnf.noise.normal import normal_between, normal_cdf
 from pyro_causalnf.observations import Observations
 from pyro_causalnf.observations.order import hashed
+from pyro_causalnf.observations.rows import MAX_DENSE_LEVELS
 from pyro_causalnf.scm import StructuralModel
 from pyro_causalnf.seeding import normal
 
-__all__ = ["MAX_LEVELS", "Conditional", "Root", "Ties", "conditional", "root_scores"]
+__all__ = ["MAX_LEVELS", "Conditional", "Root", "Ties", "conditional", "noise_width", "root_scores", "tied_places"]
 
 # Each row solves a system as wide as its missing scores, so categories with more levels than this stay independent.
 MAX_LEVELS = 64
@@ -31,6 +32,22 @@ MAX_LEVELS = 64
 _FARTHEST = 5.0
 _GUMBEL_SPREAD = torch.pi / 6**0.5
 _ROWS_AT_ONCE = 4096
+
+
+def noise_width(model: StructuralModel, node: str) -> int:
+    """Count the noises of a root that a copula can tie: none if it is stated, constant, or has very many levels."""
+    mechanism = model.mechanism(node)
+    levels = len(mechanism.domain.levels)
+    if not mechanism.support_is_inferred or levels == 1 or levels > MAX_DENSE_LEVELS:
+        return 0
+    return levels if mechanism.domain.kind == "categorical" else 1
+
+
+def tied_places(model: StructuralModel) -> dict[str, list[int]]:
+    """Return each tied root's places in the copula, in the model's order. A replaced mechanism may have lost them."""
+    owners = model.copula.get("nodes", [])
+    places = {node: [at for at, owner in enumerate(owners) if owner == node] for node in model.nodes if node in owners}
+    return {node: at for node, at in places.items() if len(at) == noise_width(model, node)}
 
 
 class Root:
@@ -148,14 +165,12 @@ class Ties:
     """
 
     def __init__(self, model: StructuralModel, data: Observations, missing: Iterable[str]) -> None:
-        self._data, self._copula, self.roots = data, model.copula, dict[str, Root]()
-        owners = model.copula.get("nodes", [])
-        nodes = [n for n in model.nodes if 0 < owners.count(n) <= MAX_LEVELS and model.mechanism(n).support_is_inferred]
-        if len(nodes) > 1 and set(missing).intersection(nodes):
-            roots = {node: Root(model.mechanism(node), data.values[node]) for node in nodes}
-            self.roots = {node: root for node, root in roots.items() if root.width == owners.count(node)}
-        self._places = [at for node in self.roots for at, owner in enumerate(owners) if owner == node]
-        self._owners = [owners[at] for at in self._places]
+        places = {node: at for node, at in tied_places(model).items() if len(at) <= MAX_LEVELS}
+        is_needed = len(places) > 1 and not places.keys().isdisjoint(missing)
+        self.roots = {node: Root(model.mechanism(node), data.values[node]) for node in places if is_needed}
+        self._data, self._copula = data, model.copula
+        self._places = [at for node in places for at in places[node]]
+        self._owners = [node for node in places for _ in places[node]]
 
     @cached_property
     def scores(self) -> Tensor:

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 from torch.special import log_ndtr
 
-from pyro_causalnf.inference.copula import Copula, is_learnt, noise_width
+from pyro_causalnf.inference.copula import Copula
+from pyro_causalnf.inference.ties import tied_places
 from pyro_causalnf.scm import StructuralModel
 from pyro_causalnf.seeding import normal
 
@@ -13,9 +14,7 @@ __all__ = ["tied_noise"]
 
 def tied_noise(model: StructuralModel, copula: Copula, count: int, _: object = None) -> dict[str, Tensor]:
     """Draw the tied roots' noises for `count` rows."""
-    places = {node: [at for at, name in enumerate(copula["nodes"]) if name == node] for node in copula.get("nodes", ())}
-    places = {node: at for node, at in places.items() if is_learnt(model, node) and len(at) == noise_width(model, node)}
-    if not places:
+    if not (places := tied_places(model)):
         return {}
     correlation = torch.tensor(copula["correlation"], dtype=torch.float64, device=model.device)
     draws = normal([count, len(correlation)], correlation) @ torch.linalg.cholesky(correlation).T

@@ -94,7 +94,7 @@ def check(
     are_own_rows = not held_out and (table.weight is None or table.weight is table.counts)
     effective_rows = len(filled) if are_own_rows else 1 / (1 / len(filled) + 1 / model.setup.rows)
     gains = _gain_tests(model, fit, fit.pop("rows") * effective_rows / len(filled))
-    tests = pd.DataFrame([*noise.run(effective_rows).to_dict("records"), *gains, *wild])
+    tests = pd.DataFrame([*noise.run(effective_rows), *gains, *wild])
     if not held_out:
         # Each row has drawn its own level's effect towards itself, so its noise is narrower than a new row's.
         drawn = [n for n in model.nodes if any(isinstance(m, LevelEffects) for m in model.mechanism(n).modules())]

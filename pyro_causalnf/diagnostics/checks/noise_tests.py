@@ -2,10 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import combinations
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 import torch
 
 from pyro_causalnf.diagnostics.checks.sharp_tests import Condition, between_groups, conditions, groupings, scan
@@ -65,16 +64,15 @@ class NoiseTests:
         self._values = _stacked(values)
         self._noises = _stacked([basis(ranks, _NOISE_DEGREE) for ranks in self.ranks.values()])
 
-    def run(self, effective_rows: float) -> pd.DataFrame:
-        """Return a row per test. Tests that estimation error bears on count the table as `effective_rows` rows."""
-        records = []
+    def run(self, effective_rows: float) -> Iterator[dict[str, Any]]:
+        """Yield a record per test. Tests that estimation error bears on count the table as `effective_rows` rows."""
         for node in self._model.nodes:
             for test, others, statistic, choices, where in self._statistics(node):
                 rows = self._rows if test in ("other nodes", "other noises") else effective_rows
                 figures = np.broadcast_arrays(statistic.size(rows), statistic.p_value(rows) * choices, statistic.dof)
                 for other, size, p, dof in zip(others, *map(np.atleast_1d, figures), strict=True):
-                    records += [(node, test, other, where, size, min(p, 1))] * bool(dof)
-        return pd.DataFrame(records, columns=["node", "test", "other", "where", "size", "p"])
+                    if dof:
+                        yield {"node": node, "test": test, "other": other, "where": where, "size": size, "p": min(p, 1)}
 
     def _statistics(self, node: str) -> Iterator["_Tests"]:
         nodes, parents = self._model.nodes, self._model.mechanism(node).parents
