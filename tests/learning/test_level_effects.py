@@ -112,6 +112,28 @@ def test_numbered_arms_get_intervals_that_cover():
         assert all(0.3 < e.high - e.low < 1.2 for e in effects)
 
 
+def test_arms_too_weak_for_the_model_are_not_read_as_a_dose():
+    rng = np.random.default_rng(9)
+    t = rng.integers(16, size=1600)
+    table = pd.DataFrame({"t": t, "null": rng.normal(size=1600), "dosed": t / 5 + rng.normal(size=1600)})
+    scm = fit(table, [("t", "null"), ("t", "dosed")])
+    null, dosed = (scm.effect(table, outcome, do={"t": 8}, versus={"t": 7}) for outcome in ("null", "dosed"))
+    assert null.estimate == pytest.approx(table.null[t == 8].mean() - table.null[t == 7].mean(), abs=0.01)
+    assert dosed.high - dosed.low < (null.high - null.low) / 3
+
+
+def test_a_threshold_on_whole_numbers_stays_a_step():
+    rng = np.random.default_rng(10)
+    g = rng.integers(40, 90, 3000)
+    table = pd.DataFrame({"g": g, "y": 2.0 * (g >= 65) + g / 30 + rng.normal(size=3000)})
+    assert "effect per" not in fit(table, [("g", "y")]).mechanism("y").describe()
+
+
+def test_digits_with_leading_zeros_are_labels():
+    table, _ = confounded(levels=60, rows=600)
+    assert fit(table.assign(g=table.g.map("{:05d}".format))).summary().loc["g", "kind"] == "categorical"
+
+
 def test_a_smooth_parent_gets_no_effects():
     rng = np.random.default_rng(4)
     for slope in (0, 1, 3):

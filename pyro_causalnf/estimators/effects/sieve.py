@@ -30,6 +30,8 @@ _WAVES = 48
 _BUMPS = 6
 _MAX_CURVED_INPUTS = 16
 _MAX_ARMS = 6
+_ROWS_PER_ARM = 20
+_CLEAR_TREND = 2  # a squared z-score per value; effects in no order that reach it are large enough for the model to see
 _SAMPLE_ROWS = 10_000
 
 
@@ -44,7 +46,7 @@ class Sieve:
             rows from the wanted ones, and so gets the same features.
 
     Attributes:
-        grouping: The nodes that also get an indicator per value, if a mechanism on the route has such effects.
+        grouping: The nodes that also get an indicator per value, such as codes and numbered arms.
         level_penalty: One over the square of the plausible error, for each of its slots.
     """
 
@@ -70,7 +72,7 @@ class Sieve:
         # A group at one value of a treatment cannot show an effect of its own, and the whole table needs none.
         is_part = population.totals() < 0.999 * self.num_rows
         self._has_own_effect = torch.stack([is_part, *map(population.varies, route.treatments)]).all(0)
-        self.grouping, self.level_penalty = _indicators(model, route, population)
+        self.grouping, self.level_penalty = _indicators(model, route, population, values)
 
     def features(self, population: Population, worlds: Iterable[Values]) -> Iterator[Tensor]:
         """Yield each world's (features, rows) matrix, averaged over the draws of any mediators."""
@@ -145,7 +147,9 @@ class Sieve:
         return torch.cat(scores)
 
 
-def _indicators(model: StructuralModel, route: Route, population: Population) -> tuple[Grouping | None, Tensor]:
+def _indicators(
+    model: StructuralModel, route: Route, population: Population, sample: Values
+) -> tuple[Grouping | None, Tensor]:
     """List the values that get an indicator, with a penalty for each.
 
     They act as fixed effects, so shrunk level effects leave no bias. A node at each of whose values a treatment is
@@ -154,6 +158,7 @@ def _indicators(model: StructuralModel, route: Route, population: Population) ->
     values, columns = population.data.values, {}
     members = (member for node in (*route.treatments, *route.responding) for member in model.mechanism(node).modules())
     grouped = {parent for member in members if isinstance(member, Grouping) for parent in member.parents}
+    grouped.update(node for node in route.treatments if _may_be_arms(model, route, node, sample))
     for node in (node for node in (*route.held, *route.treatments) if node in grouped):
         listed, slots = values[node].unique(return_inverse=True)
         others = (values[treatment] for treatment in route.treatments if treatment != node)
@@ -164,6 +169,18 @@ def _indicators(model: StructuralModel, route: Route, population: Population) ->
     grouping = Grouping.of(columns)
     # That uncertainty also covers a value that no row holds.
     return grouping, torch.full_like(grouping.values, _FREE).masked_fill(grouping.values.isinf(), _NEGLIGIBLE) ** -2
+
+
+def _may_be_arms(model: StructuralModel, route: Route, node: str, values: Values) -> bool:
+    """Whether a treatment's few numbers may be mere names: the outcome shows no clear trend along them."""
+    dose, outcome, count = values[node], values[route.outcome], len(values[node].unique())
+    is_few = _MAX_ARMS < count <= min(MAX_INDICATORS, len(dose) / _ROWS_PER_ARM)
+    if not is_few or model.mechanism(node).domain.kind == "categorical":
+        return False
+    held = Rows(values, outcome).inputs({name: model.mechanism(name).domain for name in route.held})(values)[0]
+    others, pair = torch.cat([torch.ones_like(dose)[None], held.expand(-1, len(dose))]), torch.stack([dose, outcome])
+    left = pair - pair @ others.T @ torch.linalg.pinv(others @ others.T, hermitian=True) @ others
+    return bool(len(dose) * torch.corrcoef(left)[0, 1] ** 2 < _CLEAR_TREND * count)
 
 
 def _arms(value: Tensor, domain: Domain) -> Tensor:

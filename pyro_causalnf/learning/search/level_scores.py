@@ -15,7 +15,7 @@ _PRIOR_ROWS = 10  # steady a level's own noise variance
 _MANY_LEVELS = 100  # with fewer, effects that cannot be seen move no slope by much
 _THRESHOLDS = 2  # so many jumps between neighbouring values are left to the search's steps
 # Neighbours of a code differ as much as any two values, and those on a curve far less.
-_LEAST_ROUGHNESS, _CLEAR_Z = 0.3, 3.0
+_LEAST_ROUGHNESS, _CLEAR_Z = 0.3, 1.5
 
 
 class LevelScores:
@@ -46,7 +46,10 @@ class LevelScores:
     def are_rough(self) -> bool:
         """Whether the effects jump about from one value to the next (von Neumann, 1941)."""
         jumps = (self.scores / self.weight).diff().square() / (1 / self.weight[1:] + 1 / self.weight[:-1])
-        excess = jumps.sort().values[:-_THRESHOLDS] - 1
+        if len(kept := jumps.sort().values[:-_THRESHOLDS]) < _THRESHOLDS:
+            return False
+        by_chance = torch.special.ndtri(0.5 + (torch.arange(len(kept)) + 0.5) / (2 * len(jumps))).square().mean()
+        excess = kept / by_chance - 1
         # A squared z-score has variance 2, and its two neighbours add 1.
         is_clear = excess.sum() > _CLEAR_Z * math.sqrt(3 * len(excess))
         return bool(is_clear and excess.mean() > _LEAST_ROUGHNESS * self._excess().mean())

@@ -117,6 +117,7 @@ class MixedObjective(Objective):
         sizes = [int(flags.sum()) for flags in grouping.by_parent(kept).values()]
         self.mechanism.by_value = effects.regrouped(Grouping(grouping.parents, sizes, grouping.values[kept]))
         self.mechanism.by_value.doubt = doubt = doubt[kept]
+        self.mechanism.posterior_mode = None  # It was a vector of other slots.
         apart = pad(doubt[:, None].sqrt() * _near_identity(len(doubt)).to(doubt), (0, 0, 0, len(own)))
         self.mechanism.posterior_root = torch.cat([widening * torch.cat([shared[kept], dense[count:]]), apart], 1)
 

@@ -21,7 +21,7 @@ from pyro_causalnf.observations.order import hashed
 
 __all__ = ["LocationSearch", "MixedFit"]
 
-_LEAST_EVIDENCE = 4.0  # nats of marginal likelihood; a parent with no such effects reaches it about once in 500
+_LEAST_EVIDENCE = 3.0  # nats of marginal likelihood; a parent with no such effects reaches it under once in 100
 _ROWS_PER_CODE = 4  # whole numbers that repeat this often are codes, even if all the rows at each are alike
 _MAX_ROUNDS, _TOLERANCE = 30, 0.02  # of the fixed point for the variances, and for the change in their logs
 _LEAST_LEVELS_FOR_CURVE = 8  # a few per weight of the simplest curve
