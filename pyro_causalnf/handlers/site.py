@@ -38,6 +38,7 @@ class Site:
     Args:
         msg: The statement's message.
         units: The sizes of batch dimensions that no plate declares.
+        is_outermost: No plate encloses the handler, so the message lists them all, which is quicker than asking.
 
     Attributes:
         computed: The value that the model computed, if the site is deterministic. Plates do not expand it.
@@ -48,17 +49,18 @@ class Site:
         fixed: The site's value, if nothing is left to chance.
     """
 
-    def __init__(self, msg: Message, units: dict[int, int] | None = None) -> None:
+    def __init__(self, msg: Message, units: dict[int, int] | None = None, is_outermost: bool = False) -> None:
         self.name: str = msg["name"]
         # Outer plates have not seen the message yet, but a value that is set now must already fill them.
-        self.plates = {frame.dim: frame for frame in get_plates() if frame.dim is not None}
+        frames = msg["cond_indep_stack"] if is_outermost else get_plates()
+        self.plates = {frame.dim: frame for frame in frames if frame.dim is not None and frame.full_size is not None}
         self.given = None if msg["value"] is None else as_tensor(self.name, msg["value"])
         self.was_observed: bool = msg["is_observed"]
         self.computed = computed_value(msg)
         self.source: Source | None = None
         if self.computed is None:
             shape = msg["fn"].batch_shape
-            for dim, frame in self.plates.items():
+            for dim, frame in () if is_outermost else self.plates.items():
                 # A plate without a size has the size -1.
                 shape = broadcast(self.name, shape, (abs(frame.size),) + (1,) * (-dim - 1))
             self.distribution: Any = _expanded(msg["fn"], shape)
@@ -110,10 +112,11 @@ class Site:
         if added and self.interventions:
             natural = self.source.like(self.distribution) if self.source else self.given
             self.scenario_dims = added - (set() if natural is None else wide_dims(self._rows(natural)))
-        # Undeclared, these dimensions would collide with the one that a parallel Predictive adds.
-        declared = {frame.dim for frame in msg["cond_indep_stack"]}
-        frames = (CondIndepStackFrame(f"_batch{dim}", dim, rows[dim], 0) for dim in sorted(added - declared))
-        msg["cond_indep_stack"] = (*frames, *msg["cond_indep_stack"])
+        if added:
+            # Undeclared, these dimensions would collide with the one that a parallel Predictive adds.
+            declared = {frame.dim for frame in msg["cond_indep_stack"]}
+            frames = (CondIndepStackFrame(f"_batch{dim}", dim, rows[dim], 0) for dim in sorted(added - declared))
+            msg["cond_indep_stack"] = (*frames, *msg["cond_indep_stack"])
         msg["fn"] = _unscored(value, len(distribution.event_shape)) if is_fixed else _expanded(distribution, rows)
         msg["value"], msg["is_observed"] = value, is_observed
         self.fixed = value if is_fixed else None

@@ -6,14 +6,16 @@ from functools import cached_property
 from typing import Any
 
 import torch
+from pyro.distributions import Normal
 from torch import Tensor
 from torch.distributions import Distribution
 
 from pyro_causalnf.noise.choice import WithRule
 from pyro_causalnf.noise.deferred import Deferred
-from pyro_causalnf.noise.gradients import changed, leaves
+from pyro_causalnf.noise.gradients import changed, is_stepped, leaves
 from pyro_causalnf.noise.protocol import from_noise, sample_noise, to_noise
-from pyro_causalnf.noise.wrappers import WRAPPERS
+from pyro_causalnf.noise.rank import UNDERFLOW
+from pyro_causalnf.noise.wrappers import WRAPPERS, innermost
 from pyro_causalnf.seeding import seeded
 
 __all__ = ["Factual"]
@@ -60,8 +62,20 @@ class Factual:
             raise
         self._require_same_noise(new)
         value = from_noise(new, noise)
+        if type(new) is not Normal and self._is_settled(innermost(new), noise):
+            return value
         # Equal parents give equal bits, so this finds the rows that nothing reached.
         return self._merged(value == from_noise(old, noise), value)
+
+    def _is_settled(self, new: Any, noise: Tensor) -> bool:
+        """Whether no row could need its factual value back. It saves a second search for a quantile."""
+        if is_stepped(new):
+            return not (noise.abs() > UNDERFLOW - 1).any()
+        old = vars(innermost(self.distribution))
+        pairs = ((item, old.get(name)) for name, item in vars(new).items() if isinstance(item, Tensor))
+        return any(
+            isinstance(b, Tensor) and a.shape == b.shape and a.is_floating_point() and (a != b).all() for a, b in pairs
+        )
 
     def is_same(self, new: Distribution) -> bool:
         """Whether a distribution scores as the factual one does, at the factual value and at a draw."""

@@ -1,6 +1,7 @@
 """The distribution functions of discrete families whose values have an order."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ from scipy import special
 from torch import Tensor
 from torch import distributions as dist
 from torch.distributions.utils import probs_to_logits
-from torch.nn.functional import logsigmoid, pad
+from torch.nn.functional import pad
 
 from pyro_causalnf.noise.gumbel import logits_of
 from pyro_causalnf.noise.protocol import register
@@ -47,10 +48,17 @@ class _Counts(NamedTuple):
 
             return lambda value: differentiable(probit, value, *parameters, room=lambda: [None, *room])
 
+        def ends(value: Tensor) -> tuple[Tensor, ...]:
+            return differentiable(self._ends, value, *parameters, room=lambda: [None, *room]).unbind()
+
         def quantile(noise: Tensor) -> Tensor:
             return on_cpu(self._quantile, noise, *parameters)
 
-        return Cdf(through(np.floor), quantile, like, through(lambda point: np.ceil(point) - 1), True)
+        return Cdf(through(np.floor), quantile, like, through(lambda point: np.ceil(point) - 1), True, ends)
+
+    def _ends(self, count: Any, *parameters: Any, moments: Any = None) -> Any:
+        moments = moments or self.moments(*parameters)
+        return self._probit(np.add.outer((-1.0, 0.0), count + np.zeros(np.shape(moments[0]))), moments, *parameters)
 
     def _probit(self, count: Any, moments: tuple[Any, ...], *parameters: Any) -> Any:
         is_low, is_inside = count + 0.5 < moments[0], (count >= 0) & (count < moments[3])
@@ -68,7 +76,14 @@ class _Counts(NamedTuple):
         mean, variance, skew, most = moments = self.moments(*parameters)
         # The Cornish-Fisher expansion is usually right to the count.
         guess = np.minimum(np.maximum(np.rint(mean + np.sqrt(variance) * noise + skew * (noise**2 - 1) / 6), 0), most)
-        return least_count(lambda count: self._probit(count, moments, *parameters), noise, guess)
+        low, high = self._ends(guess, *parameters, moments=moments)
+        if (is_found := (low < noise) & (noise <= high)).all():
+            return guess
+        missed, guess = ~is_found, np.array(guess)
+        noise, high, *rest = (np.broadcast_to(x, guess.shape)[missed] for x in (noise, high, *parameters))
+        start, moments = guess[missed] + np.where(noise > high, 1, -1), self.moments(*rest)
+        guess[missed] = least_count(lambda count: self._probit(count, moments, *rest), noise, start)
+        return guess
 
 
 def _beta_tail(first: Any, second: Any, logit: Any, flip: Any) -> Any:
@@ -168,26 +183,38 @@ def tabulated(logits: Tensor, like: Tensor, values: Tensor | None = None) -> Cdf
 
 def _levels(edges: Tensor, like: Tensor, values: Tensor | None = None) -> Cdf:
     """`edges` are the noises at which one value gives way to the next, on a last axis."""
-    levels = torch.arange(edges.shape[-1] + 1, device=edges.device) if values is None else values.double()
 
     def at(table: Tensor, index: Tensor) -> Tensor:
         rows = np.broadcast_shapes(table.shape[:-1], index.shape)
         return table.expand(*rows, -1).gather(-1, index.expand(rows)[..., None])[..., 0]
 
-    def edge(passed: Tensor) -> Tensor:
-        return at(pad(pad(edges, (1, 0), value=-NEVER), (0, 1), value=NEVER), passed.sum(-1))
+    def edge(is_passed: Callable[[Tensor, Tensor], Tensor], value: Tensor) -> Tensor:
+        levels = torch.arange(edges.shape[-1] + 1, device=edges.device) if values is None else values.double()
+        passed = is_passed(levels, value[..., None]).sum(-1)
+        return at(pad(pad(edges, (1, 0), value=-NEVER), (0, 1), value=NEVER), passed)
 
     def quantile(noise: Tensor) -> Tensor:
         index = (noise[..., None] > edges).sum(-1)
-        return index.double() if values is None else at(levels, index)
+        return (index if values is None else at(values, index)).double()
 
-    is_count = values is None or bool((levels == levels.round()).all())
-    return Cdf(lambda x: edge(levels <= x[..., None]), quantile, like, lambda x: edge(levels < x[..., None]), is_count)
+    is_count = values is None or bool((values.double().frac() == 0).all())
+    return Cdf(partial(edge, torch.le), quantile, like, partial(edge, torch.lt), is_count)
 
 
-def _ordered(logits: Tensor, like: Tensor) -> Cdf:
-    """`logits` are those of the mass up to each level but the last."""
-    return _levels(probit_of(logsigmoid(logits), logsigmoid(-logits)), like)
+def _probit_of_odds(logit: Tensor) -> Tensor:
+    def probit(logit: Any) -> Any:
+        return np.copysign(special.ndtri_exp(special.log_expit(-abs(logit))), logit)
+
+    return differentiable(probit, logit, room=lambda: [1.0])
+
+
+def _bernoulli(logit: Tensor, like: Tensor) -> Cdf:
+    edge = -_probit_of_odds(logit)
+
+    def ends(value: Tensor) -> tuple[Tensor, Tensor]:
+        return torch.where(is_one := value > 0, edge, -NEVER), torch.where(is_one, NEVER, edge)
+
+    return _levels(edge[..., None], like)._replace(quantile=lambda noise: (noise > edge).double(), ends=ends)
 
 
 def _negative_binomial(size: Tensor, logit: Tensor, like: Tensor) -> Cdf:
@@ -201,7 +228,7 @@ def _given(distribution: Any) -> Tensor:
 _pyro: Any = pyro.distributions
 # Pyro's subclasses are listed too. They only score the same distribution faster, so they need no check on each use.
 _FAMILIES: dict[tuple[type, ...], Callable[[Any], Cdf]] = {
-    (dist.Bernoulli,): lambda d: _ordered(-log_odds(d)[..., None], _given(d)),
+    (dist.Bernoulli,): lambda d: _bernoulli(log_odds(d), _given(d)),
     (dist.Poisson, _pyro.Poisson): lambda d: _POISSON.cdf(d.rate, d.rate, room=[d.rate]),
     (dist.Binomial, _pyro.Binomial, _pyro.ExtendedBinomial): lambda d: binomial(d.total_count, log_odds(d), _given(d)),
     (dist.NegativeBinomial,): lambda d: _negative_binomial(d.total_count, log_odds(d), _given(d)),
@@ -210,8 +237,8 @@ _FAMILIES: dict[tuple[type, ...], Callable[[Any], Cdf]] = {
     (_pyro.BetaBinomial, _pyro.ExtendedBetaBinomial): lambda d: beta_binomial(
         d.total_count, d.concentration1, d.concentration0, d.concentration1
     ),
-    (_pyro.OrderedLogistic,): lambda d: _ordered(
-        d.cutpoints.double() - d.predictor[..., None], d.predictor.new_empty((), dtype=torch.long)
+    (_pyro.OrderedLogistic,): lambda d: _levels(
+        _probit_of_odds(d.cutpoints.double() - d.predictor[..., None]), d.predictor.new_empty((), dtype=torch.long)
     ),
     (dist.Categorical, _pyro.Categorical): lambda d: tabulated(logits_of(d), d.logits.new_empty((), dtype=torch.long)),
 }

@@ -8,7 +8,7 @@ from typing import Any
 from weakref import ref
 
 import torch
-from pyro.distributions import Empirical
+from pyro.distributions import Empirical, Normal
 from torch import Tensor, nn
 from torch.distributions import Distribution, Transform
 
@@ -84,7 +84,7 @@ def changed(name: str, old: Any, before: Tensor, new: Any, under: Callable[[Any]
         earlier = merged(_draws_behind(old), getattr(before, "draws", {}))
         draws = merged(getattr(after, "draws", {}) | draws, earlier)
         others = _in_worlds([draw for draw in worlds_of(_traced_in(new)) if draw not in earlier], new, under)
-    if after is not before and (inputs := inputs_of(bare) + inputs_of(old)):
+    if after is not before and is_stepped(bare) and (inputs := inputs_of(bare) + inputs_of(old)):
         with _aside(name, after):
             found = transition(_swapped(old, plain), plain(before), bare, plain(after).detach())
         if found is None:
@@ -294,6 +294,8 @@ def is_stepped(distribution: Any) -> bool:
     if domain is not None:
         # A point mass leaves a learnt value continuous in its noise.
         return domain.kind != "continuous"
+    if type(distribution) is Normal:
+        return False
     if hasattr(distribution, "base_dist"):
         return is_stepped(distribution.base_dist)
     try:

@@ -1,5 +1,6 @@
 """The distribution functions of univariate distributions that are built from others."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -136,9 +137,12 @@ def _(distribution: FoldedDistribution) -> Cdf:
     probit = folded(base.below or base.probit, base.probit)
 
     def quantile(noise: Tensor) -> Tensor:
-        reach = noise.detach().clamp(min=0) + 1
-        most = torch.maximum(base.quantile(reach).abs(), base.quantile(-reach).abs())
-        return solve(probit, noise, torch.zeros_like(most), most, base.is_count)
+        # Neither tail alone may hold more than the mass above the value, and one holds at least half of it.
+        half = log_ndtr(-noise.detach()) - math.log(2)
+        reach = torch.stack([noise.detach(), -probit_of(half, torch.zeros_like(half))])
+        reach = reach.reshape(2, *[1] * (len(distribution.batch_shape) - noise.dim()), *noise.shape)
+        least, most = torch.maximum(base.quantile(reach), -base.quantile(-reach)).clamp(min=0)
+        return solve(probit, noise, least, most, base.is_count)
 
     return Cdf(probit, quantile, base.like, base.below and folded(base.probit, base.below), base.is_count)
 

@@ -30,7 +30,7 @@ UNDERFLOW = float(-special.ndtri(np.finfo(np.float64).tiny))
 # Bisection alone crosses all of float64 in 64 steps, and every third step of `solve` is one.
 _MOST_STEPS = 200
 _MOST_SECANTS = 16
-_TOLERANCE = 1e-11
+_TOLERANCE, _STEEP = 1e-11, 3.0
 
 
 class Cdf(NamedTuple):
@@ -42,6 +42,7 @@ class Cdf(NamedTuple):
         like: A tensor with the values' dtype and device.
         below: The probit of the mass strictly below a number, if some values have mass of their own.
         is_count: Whether all values are integers.
+        ends: A quicker way to `below` and `probit` together, for a value that is possible.
     """
 
     probit: Callable[[Tensor], Tensor]
@@ -49,9 +50,12 @@ class Cdf(NamedTuple):
     like: Tensor
     below: Callable[[Tensor], Tensor] | None = None
     is_count: bool = False
+    ends: Callable[[Tensor], Any] | None = None
 
     def interval(self, value: Tensor) -> tuple[Tensor, Tensor]:
         """Return the least and the greatest noise that give a value."""
+        if self.ends is not None:
+            return tuple(self.ends(value))
         high = self.probit(value := value.double())
         return high if self.below is None else self.below(value), high
 
@@ -174,19 +178,21 @@ def solve(
 
 
 def _root(probit: Callable[[Any], Any], noise: Any, low: Any, high: Any) -> Any:
-    """The Illinois method, which is quick since a probit is nearly a line. Bisection guards it."""
+    """The Anderson-Bjorck method, which is quick since a probit is nearly a line. Bisection guards it."""
     short, over = probit(low) - noise, probit(high) - noise
     low, high = low + 0 * short, high + 0 * over
     root, is_open, was_short = np.where(short >= 0, low, high), (short < 0) & (over > 0), None
     for step in range(_MOST_STEPS):
         if not is_open.any():
             break
-        point = low - short * (high - low) / (over - short)
+        # A probit falls steeply at a bound, which would hold the secant at the other end.
+        point = low + (high - low) / (1 + np.minimum(over, _STEEP) / np.minimum(-short, _STEEP))
         middle = _middle(low, high) if step > 8 else (low + high) / 2
         point = np.where((low < point) & (point < high) & (step < 8 or step % 3 > 0), point, middle)
         miss = probit(point) - noise
         is_short = miss < 0
-        weight = np.where(is_short == was_short, 0.5, 1.0)
+        gain = 1 - miss / np.where(is_short, short, over)
+        weight = np.where(is_short == was_short, np.where(gain > 0, gain, 0.5), 1.0)
         low, short = np.where(is_short, point, low), np.where(is_short, miss, short * weight)
         high, over = np.where(is_short, high, point), np.where(is_short, over * weight, miss)
         root, was_short = np.where(is_open, np.where(abs(miss) < _TOLERANCE, point, high), root), is_short

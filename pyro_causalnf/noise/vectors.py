@@ -9,6 +9,7 @@ from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyro.distributions
 import torch
 from torch import Tensor
@@ -199,7 +200,7 @@ class _Coordinates:
         if not distribution.event_shape:
             return cdf_of(distribution).from_noise(noise)
         walk, values = self.walk(distribution), list[Tensor]()
-        for entry in noise.expand(torch.broadcast_shapes(noise.shape, distribution.event_shape)).unbind(-1):
+        for entry in noise.expand(np.broadcast_shapes(noise.shape, distribution.event_shape)).unbind(-1):
             values.append((walk.send(values[-1]) if values else next(walk)).from_noise(entry))
         return torch.stack(torch.broadcast_tensors(*values), -1)
 
@@ -245,7 +246,7 @@ def _entry(distribution: Any, dim: int, index: int) -> tuple[Cdf, _Function]:
     def at(function: Any) -> Any:
         return function and (lambda x: function(x.unsqueeze(dim)).select(dim, index))
 
-    return cdf._replace(probit=at(cdf.probit), quantile=at(cdf.quantile), below=at(cdf.below)), at(
+    return cdf._replace(probit=at(cdf.probit), quantile=at(cdf.quantile), below=at(cdf.below), ends=None), at(
         distribution.log_prob
     )
 
@@ -272,7 +273,7 @@ def _mixture(d: Any) -> _Walk:
 def _hidden_markov(d: Any) -> _Walk:
     """Each observation is a mixture over the state, with the weights of the forward algorithm."""
     log_weights, steps = d.initial_logits.double(), d.transition_logits
-    observations = d.observation_dist.expand(torch.broadcast_shapes(d.observation_dist.batch_shape, (1, 1)))
+    observations = d.observation_dist.expand(np.broadcast_shapes(d.observation_dist.batch_shape, (1, 1)))
     for index in itertools.count():
         step = steps if steps.dim() < 3 else steps[..., min(index, steps.shape[-3] - 1), :, :]
         log_weights = (log_weights[..., None] + step).logsumexp(-2)
