@@ -18,6 +18,7 @@ nav:
   - With Pyro:
       - learners.md
       - handlers.md
+      - noise.md
       - flows.md
       - migrating.md
   - Inside:

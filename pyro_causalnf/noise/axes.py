@@ -90,8 +90,14 @@ def moves(function: Any, args: Any, kwargs: Any, tensor: Tensor, result: Tensor,
         is_basic = not any(isinstance(item, Tensor | list) for item in index)
         if name == "__setitem__":
             is_mask = isinstance(args[1], Tensor) and args[1].dtype == torch.bool and args[1].shape == result.shape
-            is_leading = all(isinstance(item, int) for item in index)
-            return is_first or is_leading or (is_mask and tensor is args[1] and torch.as_tensor(args[2]).dim() == 0)
+            if is_first or not is_basic:
+                return is_first or (is_mask and tensor is args[1] and torch.as_tensor(args[2]).dim() == 0)
+            probe = torch.empty(result.shape, dtype=torch.uint8)
+            return {
+                _by_stride(probe, probe[index], axis): axis
+                for axis in range(-result.dim(), 0)
+                if result.shape[axis] > 1
+            }.get
         if not is_basic:
             return not is_first and _looked_up(args[0], index)
     if name in VIEWS and is_first:
@@ -113,10 +119,12 @@ def _by_stride(probe: Tensor, view: Tensor, axis: int) -> Place:
 def _looked_up(table: Tensor, index: tuple[Any, ...]) -> Move:
     """In `table[..., kind, :]`, the axes of `kind` come before those of the table that follow it."""
     spots = [spot for spot, item in enumerate(index) if isinstance(item, Tensor)]
-    before, after = index[: spots[-1] + 1], index[spots[-1] + 1 :]
+    before, after = index[: spots[-1] + 1], [item for item in index[spots[-1] + 1 :] if item is not ...]
     if spots[-1] - spots[0] >= len(spots) or any(index[spot].dtype == torch.bool for spot in spots):
         return False
-    if not all(item is ... or isinstance(item, Tensor | slice) for item in index):
+    if not all(isinstance(item, slice) for item in after) or any(
+        item is None or isinstance(item, list) for item in before
+    ):
         return False
     later = len(after) if any(item is ... for item in before) else table.dim() - len(before)
     return lambda axis: axis - later

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyro.distributions
 import torch
-from scipy import special, stats
+from scipy import special
 from torch import Tensor
 from torch import distributions as dist
 from torch.special import log_ndtr
@@ -71,15 +71,6 @@ class _Family(NamedTuple):
         return np.where(is_low, below, self.from_above(np.where(is_low, np.nan, tail), *shapes))
 
 
-def _scipy(family: Any) -> _Family:
-    """These are the methods that SciPy's families define. The public ones add checks that take ten times as long."""
-    methods = (family._cdf, family._sf, family._ppf, family._isf)
-    broadcasting: list[Any] = [
-        lambda *arrays, method=method: method(*np.broadcast_arrays(*arrays)) for method in methods
-    ]
-    return _Family(*broadcasting, family.a, family.b)  # type: ignore[call-arg]
-
-
 def _point_last(*functions: Callable[..., Any]) -> list[Any]:
     return [lambda point, *shapes, function=function: function(*shapes, point) for function in functions]
 
@@ -120,6 +111,15 @@ def _tilted_from_below(mass: Any, slope: Any) -> Any:
     return np.where(slope == 0, mass, np.where(slope > 700, steep, np.log1p(mass * np.expm1(slope)) / slope))
 
 
+def _laplace_below(point: Any, skew: Any) -> Any:
+    return np.where(point < 0, skew**2 * np.exp(point / skew), skew**2 - np.expm1(-point * skew)) / (1 + skew**2)
+
+
+def _laplace_from_below(mass: Any, skew: Any) -> Any:
+    left = skew * np.log(mass * (1 + skew**-2))
+    return np.where(left < 0, left, -np.log1p(skew**2 - mass * (1 + skew**2)) / skew)
+
+
 def _pareto_log_above(point: Any, shape: Any) -> Any:
     return np.where(shape == 0, -point, -np.log1p(np.maximum(shape * point, -1)) / shape)
 
@@ -156,6 +156,29 @@ _SKEW_LOGISTIC = _Family(
     lambda mass, power: np.log(mass) / power - np.log(-np.expm1(np.log(mass) / power)),
     lambda mass, power: np.log1p(-mass) / power - np.log(-np.expm1(np.log1p(-mass) / power)),
 )
+_LOGISTIC = _symmetric(special.expit, special.logit)
+_CAUCHY = _symmetric(lambda x: np.arctan2(1, -x) / np.pi, lambda mass: -1 / np.tan(np.pi * mass))
+_UNIFORM = _Family(lambda x: x, lambda x: 1 - x, lambda mass: mass, lambda mass: 1 - mass, 0.0, 1.0)
+_LAPLACE = _Family(
+    _laplace_below,
+    lambda x, skew: _laplace_below(-x, 1 / skew),
+    _laplace_from_below,
+    lambda mass, skew: -_laplace_from_below(mass, 1 / skew),
+)
+_GUMBEL = _Family(
+    lambda x: np.exp(-np.exp(-x)),
+    lambda x: -np.expm1(-np.exp(-x)),
+    lambda mass: -np.log(-np.log(mass)),
+    lambda mass: -np.log(-np.log1p(-mass)),
+)
+_ERF = _Family(special.erf, special.erfc, special.erfinv, special.erfcinv, 0.0)
+_HALF_CAUCHY = _Family(
+    lambda x: np.arctan(x) * 2 / np.pi,
+    lambda x: np.arctan2(1, x) * 2 / np.pi,
+    lambda mass: np.tan(mass * np.pi / 2),
+    lambda mass: 1 / np.tan(mass * np.pi / 2),
+    0.0,
+)
 
 
 def _normal(d: Any) -> Cdf:
@@ -188,14 +211,13 @@ def _shifted(family: _Family, *shapes: str) -> Callable[[Any], Cdf]:
 
 
 _pyro: Any = pyro.distributions
-_UNIFORM, _LOGISTIC = _scipy(stats.uniform), _scipy(stats.logistic)
 _FAMILIES: dict[Any, Callable[[Any], Cdf]] = {
     dist.Normal: _normal,
-    dist.Laplace: _shifted(_scipy(stats.laplace)),
-    dist.Cauchy: _shifted(_symmetric(lambda x: np.arctan2(1, -x) / np.pi, lambda mass: -1 / np.tan(np.pi * mass))),
-    dist.Gumbel: _shifted(_scipy(stats.gumbel_r)),
-    dist.HalfNormal: _shifted(_scipy(stats.halfnorm)._replace(from_below=lambda mass: 2**0.5 * special.erfinv(mass))),
-    dist.HalfCauchy: _shifted(_scipy(stats.halfcauchy)),
+    dist.Laplace: lambda d: _LAPLACE.cdf(torch.ones_like(d.scale), loc=d.loc, scale=d.scale),
+    dist.Cauchy: _shifted(_CAUCHY),
+    dist.Gumbel: _shifted(_GUMBEL),
+    dist.HalfNormal: lambda d: _ERF.cdf(scale=d.scale * 2**0.5),
+    dist.HalfCauchy: _shifted(_HALF_CAUCHY),
     dist.StudentT: _shifted(_STUDENT, "df"),
     _pyro.Logistic: _shifted(_LOGISTIC),
     _pyro.SoftLaplace: _shifted(_SECANT),
@@ -203,7 +225,7 @@ _FAMILIES: dict[Any, Callable[[Any], Cdf]] = {
     _pyro.SoftAsymmetricLaplace: _normal_laplace,
     # The later of torch's versions have it.
     getattr(dist, "GeneralizedPareto", None): _shifted(_PARETO, "concentration"),
-    _pyro.AsymmetricLaplace: _shifted(_scipy(stats.laplace_asymmetric), "asymmetry"),
+    _pyro.AsymmetricLaplace: _shifted(_LAPLACE, "asymmetry"),
     dist.Uniform: lambda d: _UNIFORM.cdf(loc=d.low, scale=d.high - d.low),
     dist.Exponential: lambda d: GAMMA.cdf(torch.ones_like(d.rate), scale=1 / d.rate),
     dist.Gamma: lambda d: GAMMA.cdf(d.concentration, scale=1 / d.rate),

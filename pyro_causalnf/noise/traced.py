@@ -165,6 +165,9 @@ class Traced(Tensor):
 
         if is_in_place and isinstance(args[0], Tensor):
             follow(bare[0][0])
+            if (base := bare[0][0]._base) is not None and not any(args[0] is tensor for tensor in ours):
+                # A write to a view is a write to the tensor that it shows.
+                cls.of(base, merged(getattr(base, "draws", {}), moved(args[0].draws, False)), in_place=True)
             return None if result is None else args[0]
         return mapped(follow, result)
 

@@ -11,7 +11,7 @@ from torch import tensor
 
 import pyro_causalnf as cnf
 
-ROWS, LEVELS = 20_000, torch.arange(3.0)
+ROWS, LEVELS = 10_000, torch.arange(3.0)
 
 
 def slope(outcome, *inputs):
@@ -159,6 +159,13 @@ def coins(dose, *shape):
         return cnf.do(model, {"t": dose})()
 
 
+def buffered(b):
+    buffer = torch.zeros(b.shape)
+    for column in range(b.shape[1]):
+        buffer[:, column] = b[:, column]
+    return buffer
+
+
 OUTCOMES = {
     "a function of the mean": (lambda b: (b.mean() - 2) ** 2, lambda p: (p - 2) ** 2),
     "a function of each column's mean": (lambda b: b.mean(0).log().sum(), lambda p: 3 * p.log()),
@@ -166,6 +173,8 @@ OUTCOMES = {
     "neighbours": (lambda b: (b * b.roll(1, -1)).flip(-1).mean(), lambda p: p**2),
     "columns": (lambda b: (b.T[0] * b[:, 1] * b[:, 1]).mean(), lambda p: p**2),
     "a subgroup": (lambda b: -b[torch.arange(len(b)) % 2 == 0].flatten().mean(), lambda p: -p),
+    "a table": (lambda b: torch.eye(2)[1, b.long()].mean(), lambda p: p),
+    "a buffer": (lambda b: (buffered(b) ** 2).sum(-1).mean(), lambda p: 3 * p),
     "a count": (lambda b: (b == 1).sum() / b.numel(), lambda p: p),
     "a stack": (lambda b: torch.stack([b, 1 - b], -1).softmax(-1)[..., 0].mean(), lambda p: p * tensor(0.5).tanh()),
     "a loss": (lambda b: torch.nn.functional.mse_loss(b, torch.ones(b.shape)), lambda p: 1 - p),

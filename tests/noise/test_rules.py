@@ -1,9 +1,11 @@
+import pyro
 import pyro.distributions as dist
 import pytest
 import torch
 from scipy import stats
 from torch.distributions import AbsTransform, AffineTransform, ExpTransform
 
+import pyro_causalnf as cnf
 from pyro_causalnf import noise
 from pyro_causalnf.noise import from_noise, sample_noise, to_noise
 
@@ -68,6 +70,8 @@ def test_discrete_abduction_reproduces_the_value_and_averages_to_the_prior(name)
         (dist.Gamma(2.0, 1.0), [1e-20, 60.0, 600.0]),
         (dist.Beta(3.0, 30.0), [1e-20, 0.99]),
         (dist.StudentT(4.0, 0.0, 1.0), [-1e12, 1e-3, 1e12]),
+        (dist.Binomial(10**6, 0.3), [0.0, 283_000.0, 320_000.0, 1e6]),
+        (dist.NegativeBinomial(2.0, 0.5), [0.0, 5000.0]),
         (dist.Poisson(2.0), [0.0, 40.0, 150.0]),
         (dist.Poisson(500.0), [0.0, 1.0, 1200.0]),
         (dist.Bernoulli(logits=torch.tensor([-60.0, 60.0])), [1.0, 0.0]),
@@ -78,6 +82,50 @@ def test_discrete_abduction_reproduces_the_value_and_averages_to_the_prior(name)
 def test_far_tails_round_trip_in_single_precision(law, value):
     value = torch.tensor(value)
     torch.testing.assert_close(from_noise(law, to_noise(law, value)), value, atol=0, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", CONTINUOUS)
+def test_ranks_match_scipy_in_both_tails(name):
+    law, truth = CONTINUOUS[name]
+    ranked, probits = noise.with_rule(law, "rank"), double(-5, -0.3, 0.8, 5)
+    values = from_noise(ranked, probits)
+    assert values.tolist() == pytest.approx(truth.ppf(stats.norm.cdf(probits)).tolist(), rel=1e-6)
+    torch.testing.assert_close(to_noise(ranked, values), probits, atol=1e-6, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("law", "truth"),
+    [
+        (dist.Binomial(10**6, 0.25), stats.binom(10**6, 0.25)),
+        (dist.Binomial(0, 0.25), stats.binom(0, 0.25)),
+        (dist.Binomial(5, 1.0), stats.binom(5, 1.0)),
+        (dist.NegativeBinomial(0.5, 0.75), stats.nbinom(0.5, 0.25)),
+        (dist.GammaPoisson(3.0, 1 / 1024), stats.nbinom(3, 1 / 1025)),
+        (dist.Geometric(0.25), stats.geom(0.25, loc=-1)),
+        (dist.BetaBinomial(2.0, 0.5, 30), stats.betabinom(30, 2, 0.5)),
+    ],
+)
+def test_counts_are_scipys_quantiles(law, truth):
+    probits = torch.linspace(-5, 5, 40, dtype=torch.float64)
+    assert from_noise(law, probits).tolist() == truth.ppf(stats.norm.cdf(probits)).tolist()
+
+
+def test_a_site_chooses_its_rule():
+    def model(rule):
+        t = pyro.sample("t", dist.Normal(0.0, 1.0))
+        with pyro.plate("rows", 2000):
+            return pyro.sample("y", dist.Categorical(logits=t * torch.arange(3.0)), infer={"noise": rule})
+
+    query = cnf.counterfactual(model, {"t": 0.0, "y": 0}, {"t": 0.5})
+    assert set(query("rank").tolist()) == {0, 1} and set(query("gumbel").tolist()) == {0, 1, 2}
+    assert cnf.exogenous(model, {"t": 0.0, "y": 2.0})("rank").tolist() == [2] * 2000
+    with pytest.raises(ValueError, match="'rank', 'gumbel'"):
+        query("ranks")
+
+
+def test_counts_must_add_up_to_their_total():
+    with pytest.raises(ValueError, match="cannot produce"):
+        cnf.abduct(lambda: pyro.sample("x", dist.Multinomial(5, torch.ones(2))), {"x": [1, 2]})()
 
 
 def test_impossible_values_are_never_drawn():
