@@ -164,10 +164,11 @@ class Traced(Tensor):
             return traced.settled() if name == "mean" and _is_expectation(ours[0], traced) else traced
 
         if is_in_place and isinstance(args[0], Tensor):
-            follow(bare[0][0])
-            if (base := bare[0][0]._base) is not None and not any(args[0] is tensor for tensor in ours):
+            base = None if type(args[0]) is cls else args[0]._base
+            written: Any = follow(bare[0][0])
+            if base is not None:
                 # A write to a view is a write to the tensor that it shows.
-                cls.of(base, merged(getattr(base, "draws", {}), moved(args[0].draws, False)), in_place=True)
+                cls.of(base, merged(getattr(base, "draws", {}), moved(written.draws, False)), in_place=True)
             return None if result is None else args[0]
         return mapped(follow, result)
 
