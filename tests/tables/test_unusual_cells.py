@@ -48,6 +48,12 @@ def test_a_wild_outcome_is_refused_until_it_is_called_real(study):
     assert effect.high - effect.low > 10
 
 
+@pytest.mark.parametrize("column", ["x", "y"])
+def test_a_wild_cell_of_a_new_table_is_named(study, clean, column):
+    with pytest.raises(ValueError, match=f"'{column}' holds 9999.*NaN"):
+        clean.effect(spoilt(study, column, 9999), "y", **TREAT)
+
+
 @pytest.mark.parametrize("rows", [30, 300, 3000])
 def test_heavy_tails_and_rare_large_costs_are_not_wild(rows):
     rng = np.random.default_rng(7)

@@ -20,7 +20,8 @@ __all__ = ["NEGLIGIBLE_SHARE", "find_grid"]
 NEGLIGIBLE_SHARE = 0.01  # of the rows; a shape has too few knots to single out a value that holds less
 _LEAST_TIE = 5  # rows
 _FINEST_STEP = 2.0**-16  # in standard deviations; makes equal what differs by rounding error
-_MOST_VALUES = 200  # that get a cell of their own. Those between them share evenly.
+_MOST_VALUES = 201  # that get a cell of their own. Those between them share evenly.
+_THINNING = 10  # of values that only one row holds, a model keeps just a few quantiles
 _REACH = 1.5  # in widths of a value's cell; a heap moves the cells within this distance of its middle
 _COMPARABLE = 0.3  # a value with this share of a heap's rows is not moved by it
 _HEAP_RATIO, _HEAP_SCORE = 1.5, 3.5  # an integer is a heap if it is so much commoner than its neighbours, and so surely
@@ -40,7 +41,8 @@ def find_grid(domain: Domain, rows: Rows) -> Grid | None:
     # Half a row beyond each end keeps the normal scores finite.
     scores = ndtri((torch.cat([counts.new_zeros(1), counts.cumsum(0)]) + 0.5) / (rows.total + 1))
     places = torch.linspace(float(scores[0]), float(scores[-1]), _MOST_VALUES).to(scores)
-    kept = torch.cat([torch.bucketize(places, scores[1:-1]), is_tied.nonzero()[:, 0]]).unique()
+    spread = torch.bucketize(places, scores[1:-1])
+    kept = torch.cat([spread[::_THINNING], spread[ties[spread] > 1], is_tied.nonzero()[:, 0]]).unique()
     values, low, high = steps[kept] * step, scores[kept], scores[kept + 1]
     anchors = _anchors(low, high, counts[kept])
     middles = ((low + high) / 2)[anchors]
