@@ -192,3 +192,11 @@ def test_effects_per_level_raise_no_false_alarm_on_their_own_rows():
     code, t = rng.integers(400, size=3000), rng.integers(2, size=3000)
     table = pd.DataFrame({"code": code, "t": t, "y": t + 2 * rng.normal(size=400)[code] + rng.normal(size=3000)})
     assert cnf.fit(table, [("code", "y"), ("t", "y")], progress=False).check(table, outcome="y").relevant_findings == []
+
+
+def test_an_exact_total_passes_until_a_row_breaks_it():
+    table = pd.DataFrame(np.random.default_rng(0).lognormal(size=(300, 2)), columns=["a", "b"]).eval("total = a + b")
+    scm = cnf.fit(table, [("a", "total"), ("b", "total")], progress=False)
+    assert scm.check(table).passed
+    table.loc[3, "total"] += 1
+    assert any("in row 3, far from what its parents predict" in finding for finding in scm.check(table).findings)

@@ -16,6 +16,7 @@ from pyro_causalnf.diagnostics.checks.smooth_tests import (
     residuals,
     uniformity,
 )
+from pyro_causalnf.mechanisms.scalar.exact import Exact
 from pyro_causalnf.noise import sample_noise
 from pyro_causalnf.observations import Observations
 from pyro_causalnf.tables import TableModel
@@ -29,6 +30,7 @@ _NOISE_DEGREE = 2
 _MAX_LEVELS = 6
 _MAX_PAIRED = 10
 _REFERENCE_DRAWS = 50
+_BROKEN = 6.0  # in standard deviations of the rounding error
 
 
 class _Tests(NamedTuple):
@@ -118,6 +120,9 @@ class NoiseTests:
         noise = self._model.infer_noise(data.values, [node])[node]
         draws = max(_REFERENCE_DRAWS // noise[0].numel(), 1)
         reference = sample_noise(distribution, torch.Size([draws, self._rows])).to(noise.dtype)
+        if isinstance(self._model.mechanism(node), Exact) and noise.dim() == 1:
+            # Rounding error has no distribution to test, so only the rows that break the relation count.
+            noise = reference[0].where(noise.abs() < _BROKEN, noise)
         if node in data.excluded:
             # Where an experiment set the node, its noise went unused.
             noise[data.excluded[node]] = reference[0][data.excluded[node]]

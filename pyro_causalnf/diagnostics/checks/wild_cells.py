@@ -19,7 +19,7 @@ __all__ = ["wild_cells"]
 # What an exact mechanism leaves below this share of the column's range is rounding.
 _ROUNDING = 1e-6
 _NOISE_DRAWS = 1001
-_NAMED_ROWS = 3
+_FEW_ROWS = 3
 
 
 def wild_cells(model: TableModel, frame: pd.DataFrame, table: Observations) -> Iterator[dict[str, Any]]:
@@ -41,12 +41,15 @@ def wild_cells(model: TableModel, frame: pd.DataFrame, table: Observations) -> I
             # A wild parent makes its children look wild too.
             distances, beside = np.where(is_known, np.nan, _residuals(model, node, table)), "what its parents predict"
             distances[np.abs(distances) < _ROUNDING * np.ptp(column.span)] = 0
-            is_wild = np.isin(distances, wild_values(distances, natural)) & (natural > 0)
+            is_off = (np.abs(distances) > 0) & (natural > 0)
+            # The few rows that break an exact relation have no tail to be judged by.
+            is_exact = not column.domain.discrete and is_off.sum() <= _FEW_ROWS < np.sum(distances == 0)
+            is_wild = is_off & (is_exact | np.isin(distances, wild_values(distances, natural)))
         if is_wild.any():
             is_known |= is_wild
             squares, rows = np.nan_to_num(distances) ** 2 * natural, frame.index[is_wild].tolist()
             found = ", ".join(f"{value:.7g}" for value in np.unique(values[is_wild]))
-            where = f"{found} in row{'s' * (len(rows) > 1)} {listing(rows, _NAMED_ROWS)}, far from {beside}"
+            where = f"{found} in row{'s' * (len(rows) > 1)} {listing(rows, _FEW_ROWS)}, far from {beside}"
             yield {
                 "node": node,
                 "test": "wild cells",
