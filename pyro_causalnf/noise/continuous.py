@@ -18,6 +18,8 @@ from pyro_causalnf.noise.special import differentiable
 __all__ = ["BETA_PRIME", "GAMMA"]
 
 _TINY = np.finfo(np.float64).tiny
+# The complement of a number up to this loses at most four digits.
+_NEAR_ONE = 1 - 1e-4
 
 
 class _Family(NamedTuple):
@@ -60,8 +62,7 @@ class _Family(NamedTuple):
     def _probit(self, point: Any, *shapes: Any) -> Any:
         point = np.minimum(np.maximum(point, self.lower), self.upper)
         below = self.below(point, *shapes)
-        # The complement of a mass below 0.9 loses at most one digit.
-        above = np.where(below > 0.9, self.above(np.where(below > 0.9, point, np.nan), *shapes), 1 - below)
+        above = np.where(is_near := below > _NEAR_ONE, self.above(np.where(is_near, point, np.nan), *shapes), 1 - below)
         distance = special.ndtri(np.maximum(np.minimum(below, above), _TINY))
         return np.where(below < above, distance, -distance)
 
@@ -79,9 +80,26 @@ def _symmetric(below: Callable[..., Any], from_below: Callable[..., Any]) -> _Fa
     return _Family(below, lambda x, *shapes: below(-x, *shapes), from_below, lambda *given: -from_below(*given))
 
 
+def _gamma_from_above(mass: Any, shape: Any) -> Any:
+    # SciPy's inverse from above takes seven times as long, so it serves only the far tail.
+    is_far = 1 - mass > _NEAR_ONE
+    far = special.gammainccinv(shape, np.where(is_far, mass, np.nan))
+    return np.where(is_far, far, special.gammaincinv(shape, 1 - mass))
+
+
 def _student_from_below(mass: Any, df: Any) -> Any:
-    # SciPy's stdtrit loses digits in the far tails.
-    return -np.sqrt(df * _beta_from_above(2 * mass, 0.5, df / 2) / _beta_from_below(2 * mass, df / 2, 0.5))
+    return -np.sqrt(df * _odds_from_above(2 * mass, 0.5, df / 2))
+
+
+def _odds_from_below(mass: Any, first: Any, second: Any) -> Any:
+    """Odds keep their digits near a chance of one, but there they need a second inverse."""
+    point = _beta_from_below(mass, first, second)
+    rest = _beta_from_above(np.where(is_near := point > _NEAR_ONE, mass, np.nan), second, first)
+    return point / np.where(is_near, rest, 1 - point)
+
+
+def _odds_from_above(mass: Any, first: Any, second: Any) -> Any:
+    return 1 / _odds_from_below(mass, second, first)
 
 
 def _beta_from_below(mass: Any, first: Any, second: Any) -> Any:
@@ -96,8 +114,9 @@ def _beta_from_above(mass: Any, first: Any, second: Any) -> Any:
 
 def _odds_below(odds: Any, first: Any, second: Any) -> Any:
     """The mass of a Beta below these odds, which unlike a chance keep their digits near one."""
-    upper = special.betaincc(second, first, np.where(odds > 1e4, 1 / (1 + odds), np.nan))
-    return np.where(odds > 1e4, upper, special.betainc(first, second, odds / (1 + odds)))
+    is_near = (point := 1 / (1 + 1 / odds)) > _NEAR_ONE
+    upper = special.betaincc(second, first, np.where(is_near, 1 / (1 + odds), np.nan))
+    return np.where(is_near, upper, special.betainc(first, second, point))
 
 
 def _tilted_below(point: Any, slope: Any) -> Any:
@@ -124,15 +143,15 @@ def _pareto_log_above(point: Any, shape: Any) -> Any:
     return np.where(shape == 0, -point, -np.log1p(np.maximum(shape * point, -1)) / shape)
 
 
-GAMMA = _Family(*_point_last(special.gammainc, special.gammaincc, special.gammaincinv, special.gammainccinv), 0.0)  # type: ignore[call-arg]
+GAMMA = _Family(*_point_last(special.gammainc, special.gammaincc, special.gammaincinv), _gamma_from_above, 0.0)  # type: ignore[call-arg]
 _BETA = _Family(*_point_last(special.betainc, special.betaincc), _beta_from_below, _beta_from_above, 0.0, 1.0)  # type: ignore[call-arg]
 _STUDENT = _symmetric(lambda x, df: special.stdtr(df, x), _student_from_below)
 _SECANT = _symmetric(lambda x: np.arctan(np.exp(x)) * 2 / np.pi, lambda mass: np.log(np.tan(mass * np.pi / 2)))
 BETA_PRIME = _Family(
     _odds_below,
     lambda odds, a, b: _odds_below(1 / odds, b, a),
-    lambda mass, a, b: _beta_from_below(mass, a, b) / _beta_from_above(mass, b, a),
-    lambda mass, a, b: _beta_from_above(mass, a, b) / _beta_from_below(mass, b, a),
+    _odds_from_below,
+    _odds_from_above,
     0.0,
 )
 _TILTED = _Family(

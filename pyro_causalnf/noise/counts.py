@@ -14,8 +14,9 @@ from torch.distributions.utils import probs_to_logits
 from torch.nn.functional import pad
 
 from pyro_causalnf.noise.gumbel import logits_of
+from pyro_causalnf.noise.normal import normal_quantile
 from pyro_causalnf.noise.protocol import register
-from pyro_causalnf.noise.rank import NEVER, ByRank, Cdf, cdf_of, least_count, probit_of
+from pyro_causalnf.noise.rank import NEVER, ByRank, Cdf, cdf_of, least_count
 from pyro_causalnf.noise.special import differentiable, on_cpu
 
 __all__ = ["beta_binomial", "binomial", "log_odds", "tabulated"]
@@ -149,7 +150,7 @@ def log_odds(distribution: Any, probs: str = "probs", logits: str = "logits") ->
     """Return the log-odds of whichever was given: torch clamps the logits it derives, and derived chances round."""
     chance, logit = vars(distribution).get(probs), vars(distribution).get(logits)
     if chance is None:
-        return vars(distribution)[logits].double().clamp(-NEVER, NEVER)
+        return getattr(distribution, logits).double().clamp(-NEVER, NEVER)
     exact = chance.double()
     exact = exact.clamp(min=_TINY).log() - (1 - exact).clamp(min=_TINY).log()
     if logit is None:
@@ -176,8 +177,9 @@ def beta_binomial(trials: Tensor, first: Tensor, second: Tensor, like: Tensor) -
 
 def tabulated(logits: Tensor, like: Tensor, values: Tensor | None = None) -> Cdf:
     """Return the distribution with these logits on a last axis. The sorted values are by default 0, 1, 2 and so on."""
-    log_masses = logits.double().clamp(min=-(NEVER**2)).log_softmax(-1)
-    edges = probit_of(log_masses.logcumsumexp(-1)[..., :-1], log_masses.flip(-1).logcumsumexp(-1).flip(-1)[..., 1:])
+    masses = logits.double().softmax(-1)
+    below, above = masses.cumsum(-1)[..., :-1], masses.flip(-1).cumsum(-1).flip(-1)[..., 1:]
+    edges = normal_quantile(below, above).masked_fill(below == 0, -NEVER).masked_fill(above == 0, NEVER)
     return _levels(edges, like, values)
 
 
@@ -222,7 +224,7 @@ def _negative_binomial(size: Tensor, logit: Tensor, like: Tensor) -> Cdf:
 
 
 def _given(distribution: Any) -> Tensor:
-    return vars(distribution).get("probs", vars(distribution).get("logits"))
+    return distribution.probs if "probs" in vars(distribution) else distribution.logits
 
 
 _pyro: Any = pyro.distributions

@@ -246,9 +246,8 @@ def _entry(distribution: Any, dim: int, index: int) -> tuple[Cdf, _Function]:
     def at(function: Any) -> Any:
         return function and (lambda x: function(x.unsqueeze(dim)).select(dim, index))
 
-    return cdf._replace(probit=at(cdf.probit), quantile=at(cdf.quantile), below=at(cdf.below), ends=None), at(
-        distribution.log_prob
-    )
+    entry = Cdf(at(cdf.probit), at(cdf.quantile), cdf.like, at(cdf.below), cdf.is_count)
+    return entry, at(distribution.log_prob)
 
 
 def _mixture(d: Any) -> _Walk:
