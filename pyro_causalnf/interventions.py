@@ -112,9 +112,10 @@ def require_possible(complaint: str, value: Tensor, support: constraints.Constra
 
 
 def support_of(distribution: Distribution) -> Any:
-    """Return a distribution's support, or the real numbers if it states none."""
+    """Return a distribution's support, or the real numbers if it states none or its levels are open."""
     try:
-        return representative(distribution).support or constraints.real
+        example = representative(distribution)
+        return constraints.real if _is_open(example) else example.support or constraints.real
     except NotImplementedError:
         return constraints.real
 
@@ -126,7 +127,7 @@ def _levels(allowed: Distribution | Sequence[float], device: torch.device) -> Te
         listed = isinstance(distribution, Bernoulli | Categorical) or (
             distribution.has_enumerate_support and hasattr(distribution, "levels")
         )
-        listed = listed and not (_is_learnt(distribution) and distribution.domain.is_open)  # type: ignore[attr-defined]
+        listed = listed and not _is_open(distribution)
         allowed = distribution.enumerate_support(expand=False).flatten().tolist() if listed else ()
     return torch.tensor(allowed, dtype=torch.float64, device=device) if len(allowed) > 1 else None
 
@@ -141,9 +142,13 @@ def _is_learnt(distribution: object) -> TypeGuard[Distribution]:
     return hasattr(distribution, "domain")
 
 
+def _is_open(distribution: Any) -> bool:
+    return _is_learnt(distribution) and distribution.domain.is_open  # type: ignore[attr-defined]
+
+
 def _inferred_range(distribution: Any) -> constraints.Constraint:
     levels = distribution.domain.levels
-    return constraints.interval(levels[0], levels[-1]) if distribution.domain.is_open else support_of(distribution)
+    return constraints.interval(levels[0], levels[-1]) if _is_open(distribution) else support_of(distribution)
 
 
 def _lasting_support(distribution: Distribution | None) -> constraints.Constraint:

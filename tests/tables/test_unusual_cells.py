@@ -92,6 +92,13 @@ def test_an_unseen_count_has_the_noise_and_the_mass_of_the_nearest_level(counts)
     assert (moved == 4).mean() == pytest.approx(0.178, abs=0.05)
 
 
+def test_the_handlers_take_an_unseen_count(counts):
+    table, scm = counts
+    assert cnf.do(scm, {"x": 3.0})()["x"] == 3
+    world = cnf.counterfactual(scm, scm.encode(table[:1].assign(x=3, t=0, y=0.0)), {"t": 1.0})()
+    assert (world["x"].item(), world["y"].item()) == pytest.approx((3, 3), abs=0.3)
+
+
 def test_a_count_beyond_the_data_warns_and_codes_are_still_refused(counts):
     table, scm = counts
     with pytest.warns(UserWarning, match="outside the data"):
