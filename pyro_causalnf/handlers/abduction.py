@@ -185,7 +185,7 @@ class _CounterfactualRun(SiteHandler):
         msg["infer"].pop(PARENTS, None)
         if isinstance(msg["fn"], Unit):
             return
-        site = Site(msg)
+        site = self.site(msg)
         if site.computed is not None:
             if SITE not in msg["infer"]:
                 msg["value"], msg["is_observed"] = self._recomputed(site), True

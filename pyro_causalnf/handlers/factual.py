@@ -159,7 +159,7 @@ class FactualRun(SiteHandler):
         self._has_own_code = self._has_own_code or (inner is None and not hasattr(msg["fn"], "mechanism"))
         if inner is not None and not msg["is_observed"]:
             msg["value"] = inner.given
-        site = Site(msg, self.units)
+        site = self.site(msg, self.units)
         if declared is None:
             site.distribution = snapshot(site.distribution)
         if isinstance(msg["fn"], Unit):
@@ -308,7 +308,7 @@ class FactualRun(SiteHandler):
         if hasattr(example, "like"):
             value = value.to(example.like)
         elif not (isinstance(given, Tensor) and value.is_floating_point()) or isinstance(example, Categorical):
-            value = value.to(example.loc if type(example) is Normal else self._draw(example))
+            value = value.to(example.loc if isinstance(example, Normal) else self._draw(example))
         return _expanded(value, shape)
 
     def _pyro_sample(self, msg: Message) -> None:

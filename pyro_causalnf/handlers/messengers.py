@@ -54,6 +54,7 @@ class SiteHandler(Messenger):
         self.seen, self.outer = {}, enclosing_handlers()
         self.conditions = [handler for handler in self.outer if isinstance(handler, ConditionMessenger)]
         self.reparams = [handler for handler in self.outer if isinstance(handler, ReparamMessenger)]
+        self._is_outermost = all(isinstance(handler, SiteHandler) for handler in self.outer)
         self._until_sampled = ExitStack() if self.reparams else None
         return super().__enter__()
 
@@ -71,6 +72,10 @@ class SiteHandler(Messenger):
 
     def handle(self, msg: Message) -> None:
         raise NotImplementedError
+
+    def site(self, msg: Message, units: dict[int, int] | None = None) -> Site:
+        """Read a message. Its plates have broadcast it already, unless it is replayed or torch's own distribution."""
+        return Site(msg, units, self._is_outermost and not msg["done"] and hasattr(msg["fn"], "expand_by"))
 
     def before_reparam(self, msg: Message) -> None:
         """See a site before `poutine.reparam` replaces it."""
