@@ -1,55 +1,44 @@
 """Quick tests of whether residuals depend on a parent's values, from their sums at each value."""
 
-import math
-
 import torch
 from torch import Tensor
 
 from pyro_causalnf.learning.search.bordered import level_sums
-from pyro_causalnf.learning.search.mundlak import input_moments, level_means
-from pyro_causalnf.mechanisms.scalar.level_effects import Grouping
 
 __all__ = ["LevelScores"]
 
 _PRIOR_ROWS = 10  # steady a level's own noise variance
-_MANY_LEVELS = 100  # with fewer, effects that cannot be seen move no slope by much
-_THRESHOLDS = 2  # so many jumps between neighbouring values are left to the search's steps
-# Neighbours of a code differ as much as any two values, and those on a curve far less.
-_LEAST_ROUGHNESS, _CLEAR_Z = 0.3, 1.5
+# Neighbouring values of a code are unrelated, and those on a curve or between steps are nearly equal.
+_MOST_AUTOCORRELATION, _CLEAR_Z = 0.5, 2.0
 
 
 class LevelScores:
-    """Sums `per_row` at each value of one parent. It stacks each row's score, weight, squared score and count."""
+    """Score tests for one parent. Only products of different rows count, so noise of varying size misleads none.
 
-    def __init__(self, grouping: Grouping, slots: Tensor, per_row: Tensor) -> None:
-        self.grouping, self.slots, self.counts = grouping, slots, per_row[3]
-        self.scores, weight, self.squares, counts = level_sums(slots, len(grouping.values) - 1, per_row).T
-        self.weight = weight.lerp(self.squares, counts / (counts + _PRIOR_ROWS))
+    Args:
+        slots: Each row's place among the `size` increasing values, as a (1, rows) matrix.
+        per_row: Each row's score, weight, squared score, fourth power of the score, and count.
+    """
 
-    def _excess(self) -> Tensor:
-        """Return each squared z-score less one. Only products of different rows count, so no outlier adds to it."""
-        return (self.scores.square() - self.squares) / self.weight
+    def __init__(self, slots: Tensor, size: int, per_row: Tensor) -> None:
+        scores, weight, squares, fourths, counts = level_sums(slots, size, per_row).T
+        self.weight = weight = weight.lerp(squares, counts / (counts + _PRIOR_ROWS))
+        self.z, self.variance = scores / weight.sqrt(), squares / weight
+        self.excess = self.z.square() - self.variance
+        # The variance of the excess, if the scores' signs were random.
+        self.scatter = (2 * (squares.square() - fourths) / weight.square()).clamp(min=1e-12)
 
     def evidence(self) -> float:
         """Approximate the nats that random effects would add to the marginal likelihood."""
         information = torch.logspace(-3, 3, 25).to(self.weight)[:, None] * (self.weight / self.weight.mean())
-        return float(((1 + self._excess()) * information / (1 + information) - information.log1p()).sum(1).max()) / 2
-
-    def evidence_of_means(self, inputs: Tensor) -> float:
-        """Add those for effects that follow an input's means. They bias its slope even if too small to see singly."""
-        if (size := len(self.scores)) < _MANY_LEVELS:
-            return 0.0
-        means = level_means(self.grouping, input_moments(self.slots, size + 1, inputs, self.counts))[:-1]
-        gains = ((self.scores @ means).square() / (self.weight @ means.square()) / 2).tolist()
-        return max([0.0, *(gain - 1 - math.log(len(gains)) for gain in gains)])
+        shrinkage = information / (1 + information)
+        gain, best = ((1 + self.excess) * shrinkage - information.log1p()).sum(1).max(0)
+        # A few pairs of large residuals must not decide.
+        robust = (self.excess @ shrinkage[best]).clamp(min=0).square() / (self.scatter @ shrinkage[best].square())
+        return float(gain.minimum(robust)) / 2
 
     def are_rough(self) -> bool:
         """Whether the effects jump about from one value to the next (von Neumann, 1941)."""
-        jumps = (self.scores / self.weight).diff().square() / (1 / self.weight[1:] + 1 / self.weight[:-1])
-        if len(kept := jumps.sort().values[:-_THRESHOLDS]) < _THRESHOLDS:
-            return False
-        by_chance = torch.special.ndtri(0.5 + (torch.arange(len(kept)) + 0.5) / (2 * len(jumps))).square().mean()
-        excess = kept / by_chance - 1
-        # A squared z-score has variance 2, and its two neighbours add 1.
-        is_clear = excess.sum() > _CLEAR_Z * math.sqrt(3 * len(excess))
-        return bool(is_clear and excess.mean() > _LEAST_ROUGHNESS * self._excess().mean())
+        excess, shared = self.excess.sum(), self.z[1:] @ self.z[:-1]
+        error = (self.scatter.sum() + self.variance[1:] @ self.variance[:-1]).sqrt()
+        return bool(shared < _MOST_AUTOCORRELATION * excess and excess - shared > _CLEAR_Z * error)

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from pyro_causalnf.learning.search.averaging import with_averaged_ramps
 from pyro_causalnf.learning.search.candidate import Candidate
 from pyro_causalnf.mechanisms import Domain
 from pyro_causalnf.mechanisms.scalar.cumulative import Cumulative, Cutpoints
@@ -66,7 +67,7 @@ def fit_cumulative(
         previous, candidate = candidate, candidate.unless_beaten(candidate.with_new_location(), margin=1)
         if candidate.score < previous.score + _LARGE_GAIN:
             break
-    return candidate
+    return with_averaged_ramps(candidate)
 
 
 def _fit_stepwise(

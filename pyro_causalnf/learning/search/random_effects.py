@@ -22,7 +22,9 @@ from pyro_causalnf.observations.order import hashed
 __all__ = ["LocationSearch", "MixedFit"]
 
 _LEAST_EVIDENCE = 3.0  # nats of marginal likelihood; a parent with no such effects reaches it under once in 100
+_MOST_VALUES_PER_ROW = 0.75  # as when half the rows come in pairs
 _ROWS_PER_CODE = 4  # whole numbers that repeat this often are codes, even if all the rows at each are alike
+_ROWS_PER_SPARSE_VALUE = 20  # with fewer, the effects use a noticeable share of the degrees of freedom
 _MAX_ROUNDS, _TOLERANCE = 30, 0.02  # of the fixed point for the variances, and for the change in their logs
 _LEAST_LEVELS_FOR_CURVE = 8  # a few per weight of the simplest curve
 
@@ -36,20 +38,25 @@ class MixedFit(Fit):
 
 
 class _Parents:
-    """The parents that could have level effects on some rows."""
+    """The parents that could have level effects on some rows.
+
+    Attributes:
+        required: The categories that give no inputs.
+        optional: The numbers that repeat, each with its rows' slots and its count of values.
+    """
 
     def __init__(self, inputs: Inputs, rows: Rows) -> None:
         self.rows, self.places = rows, inputs.places()
         kinds = dict(zip(inputs.parents, inputs.num_levels, strict=True))
         self.required = [name for name, kind in kinds.items() if kind == LEFT_OUT]
-        self.optional: dict[str, tuple[Grouping, Tensor]] = {}
+        self.optional: dict[str, tuple[Tensor, int]] = {}
         for name in (name for name, kind in kinds.items() if not kind):
             values = torch.from_numpy(np.unique(rows.parents[name].numpy()))
             # A line already fits two values.
-            if 2 < len(values) <= 0.75 * rows.total:
-                grouping = Grouping.of({name: values})
-                if self._repeats(values, slots := torch.searchsorted(values, rows.parents[name].contiguous())):
-                    self.optional[name] = grouping, slots[None]
+            if not 2 < len(values) <= _MOST_VALUES_PER_ROW * rows.total:
+                continue
+            if self._repeats(values, slots := torch.searchsorted(values, rows.parents[name].contiguous())):
+                self.optional[name] = slots[None], len(values)
 
     @cached_property
     def _keys(self) -> Tensor:
@@ -91,34 +98,47 @@ class LocationSearch:
         return self._with_effects(problem, line) if self.chosen else line
 
     def fit(self, problem: Problem, networks: bool = True) -> Fit:
-        if not self.parents.optional:
-            return self._backfit(problem, networks)
-        # Codes are chosen first. The search would spend long on their largest contrasts, and hide the others.
-        while not self._is_screened and self._choose_another(problem, self.line(problem), codes_only=True):
-            pass
+        if self.parents.optional and not self._is_screened:
+            self._choose_codes(problem)
         self._is_screened, fit = True, self._backfit(problem, networks)
-        if not self._choose_another(problem, fit):
+        smooth, count = fit.smooth if isinstance(fit, MixedFit) else fit, len(self.chosen)
+        while (name := self._clearest(problem, fit)) is not None:
+            self.chosen.append(name)
+            fit = self._with_effects(problem, smooth)
+        if len(self.chosen) == count:
             return fit
-        smooth = fit.smooth if isinstance(fit, MixedFit) else fit
-        while self._choose_another(problem, self._with_effects(problem, smooth)):
-            pass
         # The features found so far have bent towards the effects.
         self.smooth = FunctionSearch(self.generator)
         return self._backfit(problem, networks)
 
-    def _choose_another(self, problem: Problem, fit: Fit, codes_only: bool = False) -> bool:
-        """Add the parent whose values the residuals depend on most clearly, if there is one."""
+    def _choose_codes(self, problem: Problem) -> None:
+        """Choose plain codes before the search, which would spend long on their largest contrasts and hide the rest."""
+        while (name := self._clearest(problem, self.line(problem), codes_only=True)) is not None:
+            # No curve can hide a sparse code, but a curve that the line lacks can pass for one.
+            if self._is_sparse(name):
+                name = self._clearest(problem, self._backfit(problem, networks=False), codes_only=True)
+            if name is None:
+                return
+            self.chosen.append(name)
+
+    def _is_sparse(self, name: str) -> bool:
+        return self.parents.rows.total < _ROWS_PER_SPARSE_VALUE * self.parents.optional[name][1]
+
+    def _clearest(self, problem: Problem, fit: Fit, codes_only: bool = False) -> str | None:
+        """Return the further parent whose values the residuals depend on most clearly, if there is one."""
+        if not (others := [name for name in self.parents.optional if name not in self.chosen]):
+            return None
         weight = problem.weight / problem.variance(problem.squared_error(fit.prediction), fit.dof)
         scores, counts = weight * (problem.target - fit.prediction), self.parents.rows.counts
-        per_row, evidence = torch.stack([scores, weight, scores.square() / counts, counts]), {}
-        for name, (grouping, slots) in self.parents.optional.items():
-            if name not in self.chosen:
-                levels = LevelScores(grouping, slots, per_row)
-                if not codes_only or levels.are_rough():
-                    evidence[name] = levels.evidence() + levels.evidence_of_means(problem.inputs)
-        if is_called_for := max(evidence.values(), default=0) > _LEAST_EVIDENCE + math.log(len(self.parents.optional)):
-            self.chosen.append(max(evidence, key=evidence.__getitem__))
-        return is_called_for
+        per_row = torch.stack([scores, weight, scores**2 / counts, scores**4 / counts**3, counts])
+        clearest, most = None, _LEAST_EVIDENCE + math.log(len(self.parents.optional))
+        for name in others:
+            levels = LevelScores(*self.parents.optional[name], per_row)
+            # An effect for every few rows is too dear a way to mend the errors of a smooth function.
+            is_eligible = not (codes_only or self._is_sparse(name)) or levels.are_rough()
+            if is_eligible and (evidence := levels.evidence()) > most:
+                clearest, most = name, evidence
+        return clearest
 
     def _backfit(self, problem: Problem, networks: bool) -> Fit:
         if not self.chosen:
@@ -128,16 +148,19 @@ class LocationSearch:
         # Level effects would take in a curve of their own parent, which must stay smooth to serve unseen values.
         if curves := [curve for name in self.chosen if (curve := self._curve(problem, mixed, name)) is not None]:
             mixed = self._with_effects(replace(problem, target=problem.target - sum(curves)), line)
-        target = problem.target - (mixed.prediction - mixed.smooth.prediction)
-        rest = replace(problem, target=target, num_rows=max(problem.num_rows - (mixed.dof - line.dof), 1))
-        return self._with_effects(problem, self.smooth.fit(rest, networks))
+        # Beside a line they also take in part of every other curve, so the quick forms go first.
+        for with_networks in sorted({False, networks}):
+            target = problem.target - (mixed.prediction - mixed.smooth.prediction)
+            rest = replace(problem, target=target, num_rows=max(problem.num_rows - (mixed.dof - mixed.smooth.dof), 1))
+            mixed = self._with_effects(problem, self.smooth.fit(rest, with_networks))
+        return mixed
 
     def _curve(self, problem: Problem, mixed: MixedFit, name: str) -> Tensor | None:
         """Return, on the rows, any curve in a parent's value that its effects follow. Each level counts as a row."""
         if name not in self.parents.optional:
             return None
-        (grouping, slots), effects = self.parents.optional[name], mixed.effects
-        if (size := len(grouping.values) - 1) < _LEAST_LEVELS_FOR_CURVE:
+        (slots, size), effects = self.parents.optional[name], mixed.effects
+        if size < _LEAST_LEVELS_FOR_CURVE:
             return None
         per_row = torch.stack([problem.target - mixed.prediction, problem.inputs[self.parents.places[name]]])
         weight = level_sums(slots, size, problem.weight[None])[:, 0]
