@@ -17,7 +17,7 @@ from torch.distributions import Distribution
 
 from pyro_causalnf.seeding import seeded
 
-__all__ = ["Rule", "StructuralDistribution", "from_noise", "register", "sample_noise", "to_noise"]
+__all__ = ["StructuralDistribution", "from_noise", "sample_noise", "to_noise"]
 
 # How many values a subclass must draw as its family does. They show a truncation of one part in a thousand.
 _TRIAL_VALUES = 4096
