@@ -11,7 +11,7 @@ from benchmarks.methods import METHODS, load_method
 from benchmarks.study import Results, publish, threads
 from pyro_causalnf import CausalWarning
 
-SUITES = ["paper", "random", "cases"]
+SUITES = ["paper", "random", "rough", "cases"]
 
 
 def _score(problem: Problem, method: str, seed: int) -> dict[str, float]:

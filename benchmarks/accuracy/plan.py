@@ -15,7 +15,7 @@ __all__ = ["ABLATIONS", "ABLATION_SCMS", "PEERS", "Problem", "problems"]
 PEERS = ["dowhy", "causalflows-maf", "causalflows-nsf"]
 ABLATIONS = ["flow-learnt-normal", "flow-laplace", "flow-learnt-laplace", "flow-spline"]
 ABLATION_SCMS = ["simpson-nlin", "triangle-lin"]
-_REPORTING_SEEDS = range(100, 120)
+_REPORTING_SEEDS, _ROUGH_SEEDS = range(100, 120), range(200, 209)
 
 
 @dataclass(frozen=True)
@@ -59,4 +59,5 @@ def problems(quick: bool = False) -> list[Problem]:
     ]
     # Each random SCM is itself a draw, so one sample of each is enough.
     random = [_synthetic("random", str(seed), shared, 1, quick) for seed in (range(2) if quick else _REPORTING_SEEDS)]
-    return paper + random + _cases(quick)
+    rough = [_synthetic("rough", str(seed), ["default", *PEERS], 1, quick) for seed in ([2] if quick else _ROUGH_SEEDS)]
+    return paper + random + rough + _cases(quick)

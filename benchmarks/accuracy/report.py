@@ -94,6 +94,7 @@ def sections(table: pd.DataFrame) -> dict[str, str]:
         "ablations": _ablations(paper),
         "random": _summary(random),
         "random-counterfactual": _random_by_scm(random),
+        "rough": _summary(runs.where(suite="rough")),
         "cases": _cases(runs.where(suite="cases")),
         "peer-wins": _peer_wins(runs),
     }

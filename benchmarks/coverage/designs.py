@@ -122,6 +122,15 @@ DESIGNS = {
             "y": _normal(lambda x: np.tanh(x.t) + 0.15 * x.t * x.a + x.a + 0.6 * np.abs(x.b)),
         }
     ),
+    "thresholds": Design(
+        {"t": _ASSIGNED, "y": _normal(lambda x: x.t * (1 + 1.5 * (x.a > 0.4) * (x.b < 0.7)) + 1.5 * (x.a > -0.3) + x.b)}
+    ),
+    "oblique-modifier": Design(
+        {"t": _ASSIGNED, "y": _normal(lambda x: x.t * (0.5 + np.sin(1.5 * x.a - x.b)) + x.a + np.abs(x.b))}
+    ),
+    "kinked-dose": Design(
+        {"t": _normal(lambda x: 0.5 + 0.5 * x.a), "y": _normal(lambda x: 1.5 * np.abs(x.t - 1) + x.a + 0.5 * x.b)}
+    ),
     "skewed-noise": Design({"t": _ASSIGNED, "y": _skewed}),
     "missing-cells": Design({"t": _ASSIGNED, "y": _LINEAR}, sizes=(300, 1000), missing=0.15),
 }

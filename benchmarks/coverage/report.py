@@ -9,6 +9,7 @@ __all__ = ["learner_table", "sections"]
 
 _OTHER_QUERIES = {
     "new": "Average effect on new rows without outcomes",
+    "rows": "Each new row's own effect",
     "half": "Average effect on half of the fitted rows",
     "quartile": "Effect on the upper quartile",
     "coin": "Among rows picked by a coin",

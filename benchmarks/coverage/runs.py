@@ -2,6 +2,7 @@
 
 import time
 import warnings
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -9,12 +10,15 @@ from scipy import stats
 
 import pyro_causalnf as cnf
 from benchmarks.coverage.aipw import aipw
-from benchmarks.coverage.designs import DESIGNS, lottery
+from benchmarks.coverage.designs import CONFOUNDERS, DESIGNS, lottery
 from benchmarks.coverage.learners import mechanisms
 
 __all__ = ["run_study"]
 
 _CONTRAST = {"outcome": "y", "do": {"t": 1.0}, "versus": {"t": 0.0}}
+# In these designs the confounders determine each row's effect.
+_ADDITIVE = ("linear", "heterogeneous", "continuous-treatment", "thresholds", "oblique-modifier", "kinked-dose")
+_NEW_ROWS = 200
 
 
 def run_study(name: str, seed: int, learner: str = "search") -> dict[str, float]:
@@ -37,6 +41,13 @@ def run_study(name: str, seed: int, learner: str = "search") -> dict[str, float]
         score("fitted", *effect(table))
         scores |= {"rows": len(table), "seconds": time.process_time() - start}
         score("new", *effect(design.simulate(len(table), seed + 10**6).drop(columns=["y", "m"], errors="ignore")))
+        if name in _ADDITIVE:
+            world = partial(design.simulate, _NEW_ROWS, seed + 2 * 10**6)
+            own = world(t=1.0)["y"] - world(t=0.0)["y"]
+            found = scm.effect(world()[CONFOUNDERS], **_CONTRAST, per_row=True)
+            scores["rows.error"] = float(((found.estimate - own) ** 2).mean() ** 0.5)
+            scores["rows.width"] = float((found.high - found.low).mean())
+            scores["rows.covers"] = float(((found.low <= own) & (own <= found.high)).mean())
         if learner != "search":
             return scores
         if name == "nonlinear-confounding":

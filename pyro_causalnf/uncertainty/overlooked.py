@@ -75,10 +75,8 @@ def _candidates(mechanism: RegressionMechanism, moved: Collection[str], inputs: 
 
 def _information(mechanism: RegressionMechanism) -> Tensor:
     """Return the curvature along the location's intercept, which says how many rows' worth the fit has seen."""
+    if (effects := mechanism.by_value) is not None:
+        return effects.doubt[: effects.grouping.sizes[0] - 1].reciprocal().sum()
     parts = mechanism.parameter_blocks()
     place = sum(len(part.weight) for part in parts[: parts.index(mechanism.location.affine)])
-    return (
-        torch.linalg.pinv(cast(Tensor, mechanism.posterior_root)[-len(mechanism.weights()) :], rtol=1e-14)[:, place]
-        .square()
-        .sum()
-    )
+    return torch.linalg.pinv(mechanism.posterior_root, rtol=1e-14)[:, place].square().sum()
