@@ -18,7 +18,7 @@ _GENERATORS = {"random": (random_scm, training_rows), "rough": (rough_scm, rough
 
 
 def make_task(suite: str, name: str, seed: int, quick: bool = False) -> Task:
-    """In the random and the rough suite an SCM's name is its generator seed; `seed` draws the rows and starts the fit."""
+    """Outside the paper's suite an SCM's name is its generator seed; `seed` draws the rows and starts the fit."""
     if suite == "paper":
         truth, rows = paper_scm(name), _PAPER_ROWS
     else:

@@ -16,7 +16,7 @@ Dictionary = list[list[Ramp]]
 """The ramps of each input that varies."""
 
 _STEPS_PER_INPUT, _HINGES_PER_INPUT = 12, 7  # a step is later moved to its best place
-_MAX_FACTORS = 4
+_MAX_FACTORS, _BENT_INPUTS = 4, 3
 _MAX_PARENTS, _CANDIDATES = 100, 160  # the products extended in one round, and the extensions kept
 _LEAST_SPREAD = 1e-4  # below this share of its size, a ramp's variation is rounding error of single precision
 
@@ -63,12 +63,16 @@ class Screen:
 
     def best(self, products: list[Product], residual: Tensor) -> tuple[list[Product], float]:
         """Return the extensions of the products that best match the residual, and the most that one would explain."""
-        offered = [product for product in dict.fromkeys([(), *products, *self.in_line]) if len(product) < _MAX_FACTORS]
+        offered = [product for product in dict.fromkeys([*products, *self.in_line]) if 0 < len(product) < _MAX_FACTORS]
         # New ones come first, then those that did best when last tried, as in Fast MARS (Friedman, 1993).
-        parents = sorted(offered, key=lambda product: -self._promise.get(product, math.inf))[:_MAX_PARENTS]
+        parents = [(), *sorted(offered, key=lambda product: -self._promise.get(product, math.inf))[:_MAX_PARENTS]]
         scores, picks = self._scores(parents, residual.float())[:, self.by_input].max(2)
         self._promise.update(zip(parents, scores.amax(1).tolist(), strict=True))
-        found: dict[Product, None] = {}
+        # A hinge scores too low here, as the line already holds most of it. So those of the likeliest inputs all go on.
+        bent = self.by_input[scores[0].argsort(descending=True, stable=True)[:_BENT_INPUTS]].flatten().tolist()
+        found: dict[Product, None] = dict.fromkeys(
+            (ramp,) for at in bent if not (ramp := self.ramps[at]).is_step and ramp.end > ramp.start
+        )
         places = self.by_input.gather(1, picks.T).T.tolist()
         for flat in scores.flatten().argsort(descending=True, stable=True)[:_CANDIDATES].tolist():
             row, column = divmod(flat, scores.shape[1])

@@ -101,7 +101,9 @@ class FunctionSearch:
         if not sharp:
             return smooth
         with_ramps = _mallows_average(problem, fits + sharp)
-        self.may_be_sharp = _fall_in_cp(problem, smooth, with_ramps, _PENALTY) > _RAMP_MARGIN
+        # Ramps that are simpler than the smooth fit need no margin. The data often cannot tell a corner from a bend.
+        margin = _RAMP_MARGIN if sharp[0].dof > smooth.dof else _LEAST_GAIN_PER_FIT
+        self.may_be_sharp = _fall_in_cp(problem, smooth, with_ramps, _PENALTY) > margin
         if not self.may_be_sharp:
             return smooth
         # The rows of a frequency table are cells, which a subsample cannot split.

@@ -17,6 +17,7 @@ __all__ = ["Stepwise"]
 
 _MAX_ROUNDS = 20
 _PRICE_PER_FACTOR = 0.3  # as a share of the first factor's; a longer product is the best of more candidates
+_KNOT_SHIFTS = (0.1, 0.2, 0.05)  # in standard deviations, tried in turn
 _LEAST_ROWS = 5  # a product that rests on fewer would only fit their noise
 
 
@@ -39,14 +40,15 @@ class Stepwise:
     def search(self, entries: Dictionary, start: list[Product]) -> Selection:
         """Add, move and drop products, beginning with `start`, until that gains little."""
         screen, best = Screen(entries, self.problem.inputs, self._feature), self.refitted(start)
-        for _ in range(_MAX_ROUNDS):
+        for round_ in range(_MAX_ROUNDS):
             shorter = [product[:at] + product[at + 1 :] for product in best.products for at in range(len(product))]
             self._features = {product: self._feature(product) for product in [(), *best.products, *shorter]}
             residual = self._residual(best)
             found, most = screen.best([*shorter, *best.products], residual)
             if not best.products and most < best.variance * self.price / 2:
                 break
-            offered = [product for product in dict.fromkeys([*best.products, *shorter, *found]) if product]
+            shifted = [other for product in best.products for other in _with_shifted_knots(product, round_)]
+            offered = [product for product in dict.fromkeys([*best.products, *shorter, *shifted, *found]) if product]
             wide = self._selection(offered, residual)
             new = self._settled(wide.grown(len(best.products)))
             gain = wide.only(range(len(best.products))).cost(new.variance) - new.cost(new.variance)
@@ -122,3 +124,11 @@ class Stepwise:
             ends = np.flatnonzero(np.diff(column[order]))
             self._orders[index] = order, column[order[np.r_[ends, -1]]], ends
         return self._orders[index]
+
+
+def _with_shifted_knots(product: Product, round_: int) -> list[Product]:
+    """Return a single hinge with its knot moved a little each way. A longer product has too many such neighbours."""
+    if len(product) > 1 or product[0].is_step or product[0].floor < 0:
+        return []
+    (hinge,), shift = product, _KNOT_SHIFTS[round_ % len(_KNOT_SHIFTS)]
+    return [(hinge._replace(start=hinge.start + by, end=hinge.end + by),) for by in (shift, -shift)]
