@@ -107,8 +107,8 @@ def require_possible(complaint: str, value: Tensor, support: constraints.Constra
     """Raise unless every entry is finite and in the support. The message starts with `complaint` and the entry."""
     if value.is_floating_point() and not math.isfinite(value.detach().sum()):
         _require(complaint, value, value.isfinite(), "It must be a finite number.")
-    if support is not constraints.real:
-        _require(complaint, value, support.check(value), f"It must lie in the site's support, {support}.")
+    if support is not constraints.real and not (valid := support.check(value)).all():
+        _require(complaint, value, valid, f"It must lie in the site's support, {support}.")
 
 
 def support_of(distribution: Distribution) -> Any:

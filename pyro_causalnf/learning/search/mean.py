@@ -64,7 +64,10 @@ def with_corrected_mean(
 def _depends_on_parents(
     mechanism: SearchedMechanism, main: Numeric, residual: Tensor, rows: Rows, generator: torch.Generator
 ) -> bool:
-    """Whether the residual, or the share of rows in either tail, is correlated with an input or with its square."""
+    """Whether the residual, or the share of rows in either tail, is correlated with an input or with its square.
+
+    The rank of the fitted median counts as one more input, as in Pregibon's (1980) test of a link.
+    """
     if not main.parents:
         return False
     quantities = [residual]
@@ -73,6 +76,9 @@ def _depends_on_parents(
         noise = mechanism(rows.parents).noise_at(rows.value, torch.rand(len(rows), generator=generator).to(residual))
         quantities += [(side * noise > _TAIL).to(residual) for side in (1, -1)]
     inputs = main.inputs.confine(main.inputs(rows.parents)[0])
+    median = mechanism(rows.parents).from_noise(0.0).contiguous()
+    ranks = torch.searchsorted(median.sort().values, median) / len(rows) - 0.5
+    inputs = torch.cat([inputs, ranks.to(inputs)[None]])
     low, high = inputs.aminmax(dim=1, keepdim=True)
     features = torch.cat([inputs, inputs[((low < inputs) & (inputs < high)).any(1)].square()])
     left, right = (m - (m @ rows.counts / rows.total)[:, None] for m in (features, torch.stack(quantities)))
