@@ -108,7 +108,7 @@ def _nonlinear_dof(
 
 def _location_root(mechanism: RegressionMechanism) -> Tensor:
     """Return the rows of the posterior's root that belong to the location's weights."""
-    start, size = _intercept(mechanism), sum(len(term.weight) for term in mechanism.location.terms)
+    start, size = _intercept(mechanism), sum(weight.numel() for weight in mechanism.location.parameters())
     return cast(Tensor, mechanism.posterior_root)[start : start + size].double()
 
 
