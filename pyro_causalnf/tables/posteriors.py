@@ -63,6 +63,6 @@ def _from_rows(
             f"The weights of {node!r} were trained further after the fit, so their uncertainty is no longer known. "
             "Pass the rows that they were trained on, or fit again."
         )
-    noise = tied_noise(model, model.setup.copula, _SIMULATED_ROWS, {})
+    noise = tied_noise(model, model.copula, _SIMULATED_ROWS)
     values = model.simulate(_SIMULATED_ROWS, noise=noise, outputs=(node, *mechanism.parents))
     return sandwich_steps(mechanism, Observations(values).rows(node, mechanism.parents), model.setup.rows, for_draws)

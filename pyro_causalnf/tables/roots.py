@@ -12,7 +12,7 @@ from pyro_causalnf.seeding import normal
 __all__ = ["tied_noise"]
 
 
-def tied_noise(model: StructuralModel, copula: Copula, count: int, _: object = None) -> dict[str, Tensor]:
+def tied_noise(model: StructuralModel, copula: Copula, count: int) -> dict[str, Tensor]:
     """Draw the tied roots' noises for `count` rows."""
     if not (places := tied_places(model)):
         return {}

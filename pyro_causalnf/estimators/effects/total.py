@@ -92,7 +92,7 @@ def effect(
     if quantiles is not None and (event is not None or scale == "odds_ratio"):
         raise ValueError("quantiles cannot be combined with event or scale='odds_ratio'.")
     with torch.no_grad(), seeded(seed, model.device):
-        population = Population.read(model, data, among, by, weights, counts=counts)
+        population = Population.read(model, data, among, by, weights, counts=counts, per_row=per_row)
         query = Query.read(model, data, outcome, [do, versus], population, per_row or selected_on_outcome)
         name, axes, robust = measure.name, [], not per_row and query.is_robust(method)
         if per_row:
