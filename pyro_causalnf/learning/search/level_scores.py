@@ -8,6 +8,8 @@ from pyro_causalnf.learning.search.bordered import level_sums
 __all__ = ["LevelScores"]
 
 _PRIOR_ROWS = 10  # steady a level's own noise variance
+# In nats. Where many values occur once, the others tend to be a measurement's chance ties, or its round numbers.
+_PRICE_OF_LONE_VALUE = 0.3
 # Neighbouring values of a code are unrelated, and those on a curve or between steps are nearly equal.
 _MOST_AUTOCORRELATION, _CLEAR_Z = 0.5, 2.0
 
@@ -23,6 +25,7 @@ class LevelScores:
     def __init__(self, slots: Tensor, size: int, per_row: Tensor) -> None:
         scores, weight, squares, fourths, counts = level_sums(slots, size, per_row).T
         self.weight = weight = weight.lerp(squares, counts / (counts + _PRIOR_ROWS))
+        self.num_lone = int((counts <= 1).sum())
         self.z, self.variance = scores / weight.sqrt(), squares / weight
         self.excess = self.z.square() - self.variance
         # The variance of the excess, if the scores' signs were random.
@@ -35,7 +38,7 @@ class LevelScores:
         gain, best = ((1 + self.excess) * shrinkage - information.log1p()).sum(1).max(0)
         # A few pairs of large residuals must not decide.
         robust = (self.excess @ shrinkage[best]).clamp(min=0).square() / (self.scatter @ shrinkage[best].square())
-        return float(gain.minimum(robust)) / 2
+        return float(gain.minimum(robust)) / 2 - _PRICE_OF_LONE_VALUE * self.num_lone
 
     def are_rough(self) -> bool:
         """Whether the effects jump about from one value to the next (von Neumann, 1941)."""

@@ -25,6 +25,9 @@ _LEAST_EVIDENCE = 3.0  # nats of marginal likelihood; a parent with no such effe
 _MOST_VALUES_PER_ROW = 0.75  # as when half the rows come in pairs
 _ROWS_PER_CODE = 4  # whole numbers that repeat this often are codes, even if all the rows at each are alike
 _ROWS_PER_SPARSE_VALUE = 20  # with fewer, the effects use a noticeable share of the degrees of freedom
+_MAX_BACKFITS = 2  # each is a search
+_CLEARLY_CURVED = 0.9  # of a line's squared error; curves that only mimic the effects gain less
+_PENALTY, _MARGIN = 3.0, 10.0  # in noise variances: per degree of freedom, as in the search, and for chance
 _MAX_ROUNDS, _TOLERANCE = 30, 0.02  # of the fixed point for the variances, and for the change in their logs
 _LEAST_LEVELS_FOR_CURVE = 8  # a few per weight of the simplest curve
 
@@ -35,6 +38,10 @@ class MixedFit(Fit):
 
     smooth: Fit
     effects: LevelEffects
+
+    @property
+    def offset(self) -> Tensor:
+        return self.prediction - self.smooth.prediction
 
 
 class _Parents:
@@ -107,9 +114,14 @@ class LocationSearch:
             fit = self._with_effects(problem, smooth)
         if len(self.chosen) == count:
             return fit
-        # The features found so far have bent towards the effects.
-        self.smooth = FunctionSearch(self.generator)
-        return self._backfit(problem, networks)
+        # The features found so far may have bent towards the effects, so a fresh search competes by Mallows' Cp.
+        first_search, self.smooth = self.smooth, FunctionSearch(self.generator)
+        fresh, error = self._backfit(problem, networks), problem.squared_error(fit.prediction)
+        loss = (problem.squared_error(fresh.prediction) - error) / problem.variance(error, fit.dof)
+        if loss < _PENALTY * (fit.dof - fresh.dof) + _MARGIN:
+            return fresh
+        self.smooth = first_search
+        return fit
 
     def _choose_codes(self, problem: Problem) -> None:
         """Choose plain codes before the search, which would spend long on their largest contrasts and hide the rest."""
@@ -148,11 +160,17 @@ class LocationSearch:
         # Level effects would take in a curve of their own parent, which must stay smooth to serve unseen values.
         if curves := [curve for name in self.chosen if (curve := self._curve(problem, mixed, name)) is not None]:
             mixed = self._with_effects(replace(problem, target=problem.target - sum(curves)), line)
-        # Beside a line they also take in part of every other curve, so the quick forms go first.
-        for with_networks in sorted({False, networks}):
-            target = problem.target - (mixed.prediction - mixed.smooth.prediction)
-            rest = replace(problem, target=target, num_rows=max(problem.num_rows - (mixed.dof - mixed.smooth.dof), 1))
-            mixed = self._with_effects(problem, self.smooth.fit(rest, with_networks))
+        # Beside a line they also take in part of every other curve.
+        curved = self._with_effects(problem, self.smooth.fit(problem, networks=False))
+        if problem.squared_error(curved.prediction) < _CLEARLY_CURVED * problem.squared_error(mixed.prediction):
+            mixed = curved
+        for _ in range(_MAX_BACKFITS):
+            offset, level_dof = mixed.offset, mixed.dof - mixed.smooth.dof
+            rest = replace(problem, target=problem.target - offset, num_rows=max(problem.num_rows - level_dof, 1))
+            mixed = self._with_effects(problem, self.smooth.fit(rest, networks))
+            noise = problem.variance(problem.squared_error(mixed.prediction), mixed.dof)
+            if problem.weight @ (mixed.offset - offset).square() < noise * (level_dof + _MARGIN):
+                break
         return mixed
 
     def _curve(self, problem: Problem, mixed: MixedFit, name: str) -> Tensor | None:
