@@ -13,7 +13,7 @@ from pyro_causalnf.errors import listing, unknown
 from pyro_causalnf.graph.condensation import condense, reachable
 from pyro_causalnf.graph.declaration import Edge, Node, as_nodes, check_size, declare
 from pyro_causalnf.graph.drawing import from_endpoints
-from pyro_causalnf.graph.identification import UnidentifiedError, check_identified
+from pyro_causalnf.graph.identification import UnidentifiedError, check_identified, find_instruments
 
 __all__ = ["CausalGraph", "Cycles", "read_nodes"]
 
@@ -264,6 +264,36 @@ class CausalGraph:
         """
         asked = self.nodes if outcomes is None else read_nodes(self, outcomes)
         check_identified(self.declared, self._fitted, read_nodes(self, targets), asked)
+
+    def adjustment_set(self, treatment: Node | Iterable[Node], outcome: Node | Iterable[Node]) -> tuple[Node, ...]:
+        """Return a valid adjustment set from which no node can be dropped (Shpitser, VanderWeele and Robins, 2010).
+
+        Raises:
+            UnidentifiedError: No valid set exists. The message shows a path that cannot be blocked.
+
+        >>> CausalGraph([("age", "t"), ("age", "y"), ("t", "y")]).adjustment_set("t", "y")
+        ('age',)
+        """
+        from pyro_causalnf.graph.adjustment import adjustment_set  # which reads any graph, and so imports this module
+
+        return adjustment_set(self, treatment, outcome)
+
+    def instruments(self, treatment: Node, outcome: Node) -> dict[Node, tuple[Node, ...]]:
+        """Find the observed nodes that bear on the treatment, and on the outcome only through it.
+
+        These are the ancestral instruments of van der Zander, Textor and Liskiewicz (2015). They leave out a node
+        that is tied to the treatment only once a collider is conditioned on.
+
+        Returns:
+            Each instrument, with a minimal set of nodes to condition on. The set is empty if none is needed.
+
+        >>> edges = [("z", "t"), ("t", "y"), ("age", "z"), ("age", "y")]
+        >>> CausalGraph(edges, bidirected=[("t", "y")]).instruments("t", "y")
+        {'z': ('age',)}
+        """
+        if len(read_nodes(self, [treatment, outcome])) < 2:
+            raise ValueError(f"{outcome!r} cannot be both a treatment and an outcome.")
+        return find_instruments(self.declared, self._fitted, treatment, outcome)
 
     def check_paths(self, treatments: Iterable[Node], outcome: Node) -> None:
         """Raise unless the fitted paths from `treatments` to `outcome` are causal ones, as mediation needs.

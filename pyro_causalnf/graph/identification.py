@@ -10,7 +10,7 @@ from pyro_causalnf.errors import listing
 from pyro_causalnf.graph.condensation import Condensation, Hidden, ancestry, condense, reachable
 from pyro_causalnf.graph.declaration import Declaration, Node
 
-__all__ = ["UnidentifiedError", "check_identified", "draw_path", "open_path"]
+__all__ = ["UnidentifiedError", "check_identified", "draw_path", "find_instruments", "open_path"]
 
 
 class UnidentifiedError(ValueError):
@@ -74,6 +74,23 @@ def _confounding_path(fitted: Condensation, targets: set[Node], outcomes: set[No
             return path
         earlier.add(node)
     return []
+
+
+def find_instruments(
+    declared: Declaration, fitted: Condensation, treatment: Node, outcome: Node
+) -> dict[Node, tuple[Node, ...]]:
+    """Return each instrument with its conditioning set. The separator nearest the outcome works if any does."""
+    dag, position = fitted.latent_dag, {node: index for index, node in enumerate(fitted.parents)}
+    allowed = position.keys() - reachable(declared.possible_causes(), [treatment, outcome])
+    relevant = allowed & reachable(dag, ancestry(dag, [treatment, outcome]))
+    severed = nx.DiGraph(dag)
+    severed.remove_edges_from(dag.out_edges(treatment))
+    found = {}
+    for node in sorted(relevant, key=position.__getitem__):
+        given = nx.find_minimal_d_separator(severed, {outcome}, {node}, restricted=allowed - {node})
+        if given is not None and open_path(severed, [node], [treatment], given):
+            found[node] = tuple(sorted(given, key=position.__getitem__))
+    return found
 
 
 def open_path(

@@ -184,3 +184,28 @@ def test_paths_are_split_only_where_they_are_causal(text, causal):
 def test_the_front_door_is_not_called_unidentifiable():
     with pytest.raises(UnidentifiedError, match="tries no other formula, such as the front door"):
         CausalGraph([("t", "m"), ("m", "y")], bidirected=[("t", "y")]).check_intervention(["t"], ["y"])
+
+
+def instrument_ratio(truth, z, t, y, given):
+    covariance = truth.law([z, t, y, *given])[:, 1:]
+    _, first, reduced = covariance[0, :3] - covariance[0, 3:] @ np.linalg.solve(covariance[3:, 3:], covariance[3:, :3])
+    return reduced / first if abs(first) > 1e-9 else np.nan
+
+
+@pytest.mark.parametrize("partial", [False, True])
+def test_instruments_give_the_true_effect_and_one_is_found_if_any_exists(partial):
+    found = 0
+    for seed in range(60):
+        graph = random_graph(seed, partial)
+        truth = true_model(graph, np.random.default_rng(seed))
+        centred = Linear(truth.index, truth.weights, truth.noise, 0 * truth.mean)
+        for t, y in ((t, y) for t in graph.nodes for y in graph.descendants(t)):
+            slope, instruments = centred.law([y], [t])[0, 0], graph.instruments(t, y)
+            found += len(instruments)
+            for z, given in instruments.items():
+                assert np.isclose(instrument_ratio(truth, z, t, y, given), slope), (graph.declared, t, y)
+            if not instruments and not partial:
+                before = [node for node in graph.nodes if node not in (t, *graph.descendants(t))]
+                for z, *given in (nodes for k in (1, 2, 3) for nodes in permutations(before, k)):
+                    assert not np.isclose(instrument_ratio(truth, z, t, y, given), slope), (graph.declared, t, y)
+    assert found > 30
