@@ -24,6 +24,8 @@ __all__ = ["beta_binomial", "binomial", "log_odds", "tabulated"]
 _TINY = np.finfo(np.float64).tiny
 # SciPy's tail masses start to lose digits below this.
 _LEAST_MASS = 1e-280
+# With both shapes above this, SciPy's incomplete beta function is slow, and a normal approximation has six digits.
+_LARGE = 5000
 # A BetaBinomial's masses are summed up to this many trials and this many masses in all. Quadrature is quicker beyond.
 _MOST_TRIALS, _MOST_MASSES = 4096, 2**23
 _GRID = np.linspace(-4.0, 4.0, 48)
@@ -89,8 +91,21 @@ class _Counts(NamedTuple):
 
 def _beta_tail(first: Any, second: Any, logit: Any, flip: Any) -> Any:
     """Return a Beta's mass below the point with this logit, or with `flip` its mass above."""
-    shapes = np.where(flip, second, first), np.where(flip, first, second)
-    return special.betainc(*shapes, special.expit(np.where(flip, -logit, logit)))
+    a, b, logit = np.where(flip, second, first), np.where(flip, first, second), np.where(flip, -logit, logit)
+    x, is_large = special.expit(logit), np.minimum(a, b) > _LARGE
+    if not is_large.any():
+        return special.betainc(a, b, x)
+    # The normal approximation of Peizer and Pratt (1968).
+    y, n = special.expit(-logit), a + b - 1
+    gap = (b - 1 / 3) * x - (a - 1 / 3) * y + 0.02 * (x / b - y / a + (x - 0.5) / (a + b))
+    bend = 1 + x * _bend(1 - (b - 0.5) / (n * y)) + y * _bend(1 - (a - 0.5) / (n * x))
+    mass = special.ndtr(np.where(x * y > 0, gap * np.sqrt(bend / ((n + 1 / 6) * x * y)), logit))
+    return np.where(is_large, mass, special.betainc(a, b, np.where(is_large, np.nan, x)))
+
+
+def _bend(u: Any) -> Any:
+    series = u * (1 / 3 + u * (1 / 6 + u * (1 / 10 + u / 15)))
+    return np.where(abs(u) < 0.01, series, (u * (2 - u) + 2 * special.xlog1py(1 - u, -u)) / u**2)
 
 
 def _poisson_tail(count: Any, is_low: Any, rate: Any) -> Any:
