@@ -95,11 +95,11 @@ def _beta_tail(first: Any, second: Any, logit: Any, flip: Any) -> Any:
     x, is_large = special.expit(logit), np.minimum(a, b) > _LARGE
     if not is_large.any():
         return special.betainc(a, b, x)
-    # The normal approximation of Peizer and Pratt (1968).
-    y, n = special.expit(-logit), a + b - 1
+    # The normal approximation of Peizer and Pratt (1968). A logit further than one from the mean has no mass.
+    y, n, is_large = special.expit(-logit), a + b - 1, is_large & (abs(logit - np.log(a / b)) < 1)
     gap = (b - 1 / 3) * x - (a - 1 / 3) * y + 0.02 * (x / b - y / a + (x - 0.5) / (a + b))
     bend = 1 + x * _bend(1 - (b - 0.5) / (n * y)) + y * _bend(1 - (a - 0.5) / (n * x))
-    mass = special.ndtr(np.where(x * y > 0, gap * np.sqrt(bend / ((n + 1 / 6) * x * y)), logit))
+    mass = special.ndtr(gap * np.sqrt(bend / ((n + 1 / 6) * x * y)))
     return np.where(is_large, mass, special.betainc(a, b, np.where(is_large, np.nan, x)))
 
 

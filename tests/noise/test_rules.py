@@ -71,6 +71,7 @@ def test_discrete_abduction_reproduces_the_value_and_averages_to_the_prior(name)
         (dist.Beta(3.0, 30.0), [1e-20, 0.99]),
         (dist.StudentT(4.0, 0.0, 1.0), [-1e12, 1e-3, 1e12]),
         (dist.Binomial(10**6, 0.3), [0.0, 283_000.0, 320_000.0, 1e6]),
+        (dist.Binomial(10**6, logits=torch.tensor([-60.0, 60.0])), [5e5, 5e5]),
         (dist.NegativeBinomial(2.0, 0.5), [0.0, 5000.0]),
         (dist.Poisson(2.0), [0.0, 40.0, 150.0]),
         (dist.Poisson(500.0), [0.0, 1.0, 1200.0]),
