@@ -8,10 +8,11 @@ import pyro.distributions as dist
 import pytest
 import torch
 from pyro import poutine
-from pyro.infer import SVI, Predictive, Trace_ELBO
-from pyro.infer.autoguide import AutoNormal
+from pyro.infer import MCMC, NUTS, SVI, Predictive, Trace_ELBO
+from pyro.infer.autoguide import AutoNormal, init_to_median
 from pyro.nn import PyroSample
 from pyro.nn.module import to_pyro_module_
+from scipy import stats
 
 import pyro_causalnf as cnf
 
@@ -78,3 +79,20 @@ def test_priors_are_never_sampled_without_a_site():
         with pytest.raises(ValueError, match=r"flow.distribution\(\) samples them"):
             use(torch.zeros(3))
     assert cnf.StructuralModel.from_flow(flow.distribution().transforms[0])().keys() == {"z", "t", "y"}
+
+
+def test_nuts_gives_a_linear_flow_the_interval_of_least_squares():
+    t = torch.randn(200)
+    rows, flow = torch.stack([t, t + torch.randn(200)], -1), with_priors(cnf.CausalFlow([("t", "y")], hidden=()))
+
+    def model():
+        with pyro.plate("rows", len(rows)):
+            pyro.sample("x", flow.distribution(), obs=rows)
+
+    mcmc = MCMC(NUTS(model, max_tree_depth=3, init_strategy=init_to_median), 80, 40, disable_progbar=True)
+    mcmc.run()
+    draws = cnf.counterfactual(model, {}, {"t": lambda t: t + 1}, posterior_samples=mcmc.get_samples(), parallel=True)()
+    effect = (draws.to_arviz().posterior["x"].sel(x_node="y") - rows[:, 1].numpy()).mean("rows")
+    line = stats.linregress(*rows.T)
+    assert effect.mean().item() == pytest.approx(line.slope, abs=0.5 * line.stderr)
+    assert effect.std().item() == pytest.approx(line.stderr, rel=0.4)
