@@ -59,7 +59,7 @@ class Site:
         self.computed = computed_value(msg)
         self.source: Source | None = None
         if self.computed is None:
-            shape = msg["fn"].batch_shape
+            shape = torch.Size(msg["fn"].batch_shape)
             for dim, frame in () if is_outermost else self.plates.items():
                 # A plate without a size has the size -1.
                 shape = broadcast(self.name, shape, (abs(frame.size),) + (1,) * (-dim - 1))

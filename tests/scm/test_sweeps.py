@@ -125,4 +125,4 @@ def test_a_gradient_beside_discrete_nodes_is_the_slope(mixed):
     def mean(scale):
         return mixed.propagate(data, {"positive": lambda value: scale * value})["y"].mean()
 
-    assert torch.autograd.gradcheck(mean, scale, eps=1e-3)
+    assert torch.autograd.gradcheck(mean, scale)
