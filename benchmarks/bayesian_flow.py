@@ -14,10 +14,10 @@ from pyro.nn.module import to_pyro_module_
 import pyro_causalnf as cnf
 
 ROWS, LEVEL, STEPS = 200, 0.9, 1500
-# The outcome's mean, and the hidden layers of the flow that is fitted to it.
+# The outcome's mean, the hidden layers of the flow that is fitted to it, and the number of data sets.
 CASES = {
-    "linear": (lambda z, t: 0.8 * t - 0.5 * z, ()),
-    "curved": (lambda z, t: (1.5 * t).tanh() + 0.4 * z * t, (8,)),
+    "linear": (lambda z, t: 0.8 * t - 0.5 * z, (), 20),
+    "curved": (lambda z, t: (1.5 * t).tanh() + 0.4 * z * t, (8,), 10),
 }
 METHODS = ["AutoNormal", "AutoMultivariateNormal", "NUTS"]
 
@@ -26,7 +26,7 @@ def run(case: str, method: str, seed: int) -> dict[str, float]:
     """Fit one data set, and ask what each row's y would have been with t higher by one."""
     pyro.clear_param_store()
     pyro.set_rng_seed(seed)
-    mean, hidden = CASES[case]
+    mean, hidden, _ = CASES[case]
     z, t_noise, y_noise = torch.randn(3, ROWS)
     t = 0.6 * z + 0.8 * t_noise
     rows, truth = torch.stack([z, t, mean(z, t) + 0.5 * y_noise], -1), mean(z, t + 1) + 0.5 * y_noise
@@ -64,11 +64,11 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", nargs="+", default=list(CASES))
     parser.add_argument("--methods", nargs="+", default=METHODS)
-    parser.add_argument("--seeds", nargs=2, type=int, default=[100, 120], help="the first, and one past the last")
+    parser.add_argument("--first-seed", type=int, default=100)
     options = parser.parse_args()
     torch.set_num_threads(1)
     for case in options.cases:
         for method in options.methods:
-            runs = pd.DataFrame([run(case, method, seed) for seed in range(*options.seeds)])
+            runs = pd.DataFrame([run(case, method, options.first_seed + index) for index in range(CASES[case][2])])
             summary = ", ".join(f"{name} {x.mean():.3f} ± {x.sem():.3f}" for name, x in runs.items())
             print(f"{case}, {method}, {len(runs)} data sets: {summary}", flush=True)

@@ -28,6 +28,13 @@ class Draws(dict[str, Tensor]):
 
     Attributes:
         minibatches: For each subsampled plate, the indices of the rows that all draws are about.
+
+    >>> import pyro.distributions as dist
+    >>> from pyro_causalnf import counterfactual
+    >>> def model():
+    ...     pyro.sample("y", dist.Normal(pyro.sample("t", dist.Normal(0.0, 1.0)), 1.0))
+    >>> counterfactual(model, {"t": 0.0, "y": 2.0}, {"t": 1.0}, num_samples=2)()
+    {'t': tensor([1., 1.]), 'y': tensor([3., 3.])}
     """
 
     def __init__(
