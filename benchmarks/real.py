@@ -22,7 +22,6 @@ DATA = ROOT.parent / "shared" / "data"
 TABLES = {
     "ames": ("modeldata", "ames", "Sale_Price", []),
     "auto": ("ISLR", "Auto", "mpg", ["name"]),
-    "bikeshare": ("ISLR2", "Bikeshare", "bikers", ["casual", "registered"]),
     "boston": ("MASS", "Boston", "medv", []),
     "college": ("ISLR", "College", "Outstate", []),
     "concrete": ("modeldata", "concrete", "compressive_strength", []),
@@ -31,6 +30,7 @@ TABLES = {
     "house-prices": ("AER", "HousePrices", "price", []),
     "nmes1988": ("AER", "NMES1988", "visits", []),
     "quakes": ("datasets", "quakes", "depth", []),
+    "star": ("Ecdat", "Star", "tmathssk", ["treadssk"]),
     "wage": ("ISLR", "Wage", "wage", ["logwage"]),
 }
 _MOST_ROWS, _FOLDS, _LEAST_SCORED_ROWS = 5000, 5, 1000

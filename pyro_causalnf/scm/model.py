@@ -114,7 +114,7 @@ class StructuralModel(MechanismGraph):
         """View a model of scalar nodes as one distribution. One site costs Pyro less than many, so train on this.
 
         Returns:
-            A distribution over vectors, with columns in the order of `nodes`.
+            A distribution over vectors, with columns in the order of its own `nodes`.
 
         >>> StructuralModel.from_flow(CausalFlow([("x", "y")])).joint().sample([5]).shape
         torch.Size([5, 2])
@@ -126,7 +126,7 @@ class StructuralModel(MechanismGraph):
         """View a model of continuous scalar nodes as a normalizing flow. Learnt noise is standard normal.
 
         Returns:
-            A transform from noise to values that shares the weights, with columns in the order of `nodes`.
+            A transform from noise to values that shares the weights, with columns in the order of its own `nodes`.
 
         >>> import torch
         >>> from pyro.distributions import Normal
