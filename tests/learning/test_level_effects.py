@@ -105,11 +105,12 @@ def test_numbered_arms_get_intervals_that_cover():
     gains, x = rng.normal(size=15), rng.normal(size=1500)
     t = rng.binomial(14, expit(0.3 * x + rng.normal(size=1500)))
     table = pd.DataFrame({"g": x, "t": t, "y": gains[t] + x + rng.normal(size=1500)})
-    scm = fit(table)
+    scm, counts = fit(table), np.bincount(t)
+    widths = 3.92 * np.sqrt(1 / counts[::2] + 1 / counts[7])  # those of least squares
     for method in ("model", "robust"):
         effects = [scm.effect(table, "y", do={"t": arm}, versus={"t": 7}, method=method) for arm in range(0, 15, 2)]
         assert sum(e.low < gain - gains[7] < e.high for e, gain in zip(effects, gains[::2], strict=True)) >= 7
-        assert all(0.3 < e.high - e.low < 1.2 for e in effects)
+        assert all(0.8 < (e.high - e.low) / width < 1.6 for e, width in zip(effects, widths, strict=True))
 
 
 def test_arms_too_weak_for_the_model_are_not_read_as_a_dose():

@@ -22,6 +22,7 @@ from pyro_causalnf.observations.order import hashed
 __all__ = ["LocationSearch", "MixedFit"]
 
 _LEAST_EVIDENCE = 3.0  # nats of marginal likelihood; a parent with no such effects reaches it under once in 100
+_PRICE_OF_FRACTIONS = 20.0  # further nats; such values are seldom codes, and simulated ones seldom meet them
 _MOST_VALUES_PER_ROW = 0.75  # as when half the rows come in pairs
 _ROWS_PER_CODE = 4  # whole numbers that repeat this often are codes, even if all the rows at each are alike
 _ROWS_PER_SPARSE_VALUE = 20  # with fewer, the effects use a noticeable share of the degrees of freedom
@@ -126,9 +127,12 @@ class LocationSearch:
     def _choose_codes(self, problem: Problem) -> None:
         """Choose plain codes before the search, which would spend long on their largest contrasts and hide the rest."""
         while (name := self._clearest(problem, self.line(problem), codes_only=True)) is not None:
-            # No curve can hide a sparse code, but a curve that the line lacks can pass for one.
-            if self._is_sparse(name):
-                name = self._clearest(problem, self._backfit(problem, networks=False), codes_only=True)
+            # No curve can hide a sparse code, but a curve that the line lacks can pass for any.
+            quick = self._backfit(problem, networks=False)
+            with_name = LocationSearch(self.smooth, self.parents, [*self.chosen, name]).line(problem)
+            errors = [problem.squared_error(fit.prediction) for fit in (quick, with_name)]
+            if self._is_sparse(name) or errors[0] < _CLEARLY_CURVED * errors[1]:
+                name = self._clearest(problem, quick, codes_only=True)
             if name is None:
                 return
             self.chosen.append(name)
@@ -148,7 +152,8 @@ class LocationSearch:
             levels = LevelScores(*self.parents.optional[name], per_row)
             # An effect for every few rows is too dear a way to mend the errors of a smooth function.
             is_eligible = not (codes_only or self._is_sparse(name)) or levels.are_rough()
-            if is_eligible and (evidence := levels.evidence()) > most:
+            price = _PRICE_OF_FRACTIONS * bool(self.parents.rows.parents[name].frac().any())
+            if is_eligible and (evidence := levels.evidence() - price) > most:
                 clearest, most = name, evidence
         return clearest
 
