@@ -20,7 +20,7 @@ __all__ = ["OVERLOOKED", "add_overlooked_terms"]
 # How large a term the search for a form may have passed over, in its own standard errors.
 OVERLOOKED = 1.5
 # An effect that took many weights to fit is also smoothed too much. This is its squared bias over its variance.
-_BIAS_PER_DOF, _MOST_DOF = 2.0, 40
+_BIAS_PER_DOF, _MOST_DOF = 2.0, 100
 _MAX_PRODUCTS = 200
 
 

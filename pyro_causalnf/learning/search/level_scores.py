@@ -12,6 +12,7 @@ _PRIOR_ROWS = 10  # steady a level's own noise variance
 _PRICE_OF_LONE_VALUE = 0.3
 # Neighbouring values of a code are unrelated, and those on a curve or between steps are nearly equal.
 _MOST_AUTOCORRELATION, _CLEAR_Z = 0.5, 2.0
+_JUMPS_OF_STEPS = 3  # so few are found as steps, which can also interact with other parents
 
 
 class LevelScores:
@@ -45,3 +46,10 @@ class LevelScores:
         excess, shared = self.excess.sum(), self.z[1:] @ self.z[:-1]
         error = (self.scatter.sum() + self.variance[1:] @ self.variance[:-1]).sqrt()
         return bool(shared < _MOST_AUTOCORRELATION * excess and excess - shared > _CLEAR_Z * error)
+
+    def jump_often(self) -> bool:
+        """Whether neighbouring values still differ by more than chance once the largest jumps are set aside."""
+        means, variances = self.z / self.weight.sqrt(), 1 / self.weight
+        jumps = (means.diff().square() / (variances[1:] + variances[:-1])).sort().values[:-_JUMPS_OF_STEPS]
+        # Neighbouring jumps share a value, which raises each one's variance from 2 to 3.
+        return bool((jumps - 1).sum() > _CLEAR_Z * (3 * len(jumps)) ** 0.5)

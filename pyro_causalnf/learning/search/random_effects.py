@@ -152,6 +152,7 @@ class LocationSearch:
             levels = LevelScores(*self.parents.optional[name], per_row)
             # An effect for every few rows is too dear a way to mend the errors of a smooth function.
             is_eligible = not (codes_only or self._is_sparse(name)) or levels.are_rough()
+            is_eligible &= not codes_only or self._is_sparse(name) or levels.jump_often()
             price = _PRICE_OF_FRACTIONS * bool(self.parents.rows.parents[name].frac().any())
             if is_eligible and (evidence := levels.evidence() - price) > most:
                 clearest, most = name, evidence
