@@ -13,7 +13,8 @@ from pyro_causalnf.errors import listing, unknown
 from pyro_causalnf.graph.condensation import condense, reachable
 from pyro_causalnf.graph.declaration import Edge, Node, as_nodes, check_size, declare
 from pyro_causalnf.graph.drawing import from_endpoints
-from pyro_causalnf.graph.identification import UnidentifiedError, check_identified, find_instruments
+from pyro_causalnf.graph.estimand import Estimand
+from pyro_causalnf.graph.identification import UnidentifiedError, check_identified, find_instruments, identify
 
 __all__ = ["CausalGraph", "Cycles", "read_nodes"]
 
@@ -252,9 +253,10 @@ class CausalGraph:
         return dag
 
     def check_intervention(self, targets: Iterable[Node], outcomes: Iterable[Node] | None = None) -> None:
-        """Raise unless a model on this graph can tell what setting `targets` does to `outcomes` (default: all nodes).
+        """Raise unless setting `targets` in the fitted DAG has the true effect on `outcomes` (default: all nodes).
 
-        The test is the sequential back-door criterion (Pearl and Robins, 1995), in the order of `nodes`.
+        The test is the sequential back-door criterion (Pearl and Robins, 1995), in the order of `nodes`. Where it
+        fails, `identify` may still find a formula.
 
         Raises:
             KeyError: A name is not an observed node.
@@ -264,6 +266,39 @@ class CausalGraph:
         """
         asked = self.nodes if outcomes is None else read_nodes(self, outcomes)
         check_identified(self.declared, self._fitted, read_nodes(self, targets), asked)
+
+    def identify(
+        self,
+        targets: Node | Iterable[Node],
+        outcomes: Node | Iterable[Node],
+        given: Node | Iterable[Node] = (),
+        *,
+        natural: Node | Iterable[Node] = (),
+    ) -> Estimand:
+        """Find a formula for P(outcomes | do(targets), given), by the ID algorithm (Shpitser and Pearl, 2006).
+
+        Args:
+            targets: The node or nodes to set.
+            outcomes: The node or nodes whose joint distribution is asked for.
+            given: Nodes observed after the intervention. A target stands for the value that it would have had, as in
+                the effect on the treated.
+            natural: The targets that are set by a function of the value that they would have had.
+
+        Returns:
+            An estimand that prints as a formula. Each of its factors is a fitted mechanism.
+
+        Raises:
+            UnidentifiedError: There is no formula. The message says why, and what can be asked instead.
+
+        >>> CausalGraph([("t", "m"), ("m", "y")], bidirected=[("t", "y")]).identify("t", "y")
+        P(y | do(t)) = sum_{t', m} P(t') P(m | t) P(y | t', m)
+        """
+        targets, outcomes, given, natural = (read_nodes(self, nodes) for nodes in (targets, outcomes, given, natural))
+        if both := set(outcomes) & set(given):
+            raise ValueError(f"{listing(both)} cannot be both an outcome and given.")
+        if strays := set(natural) - set(targets):
+            raise ValueError(f"natural must list targets, but {listing(strays)} is not set.")
+        return identify(self.declared, self._fitted, targets, outcomes, given, natural)
 
     def adjustment_set(self, treatment: Node | Iterable[Node], outcome: Node | Iterable[Node]) -> tuple[Node, ...]:
         """Return a valid adjustment set from which no node can be dropped (Shpitser, VanderWeele and Robins, 2010).
@@ -295,20 +330,23 @@ class CausalGraph:
             raise ValueError(f"{outcome!r} cannot be both a treatment and an outcome.")
         return find_instruments(self.declared, self._fitted, treatment, outcome)
 
-    def check_paths(self, treatments: Iterable[Node], outcome: Node) -> None:
+    def check_paths(self, treatments: Iterable[Node], outcome: Node, mediators: Iterable[Node] = ()) -> None:
         """Raise unless the fitted paths from `treatments` to `outcome` are causal ones, as mediation needs.
+
+        Paths among `mediators` need not be, since the indirect effect takes these nodes together.
 
         >>> CausalGraph([("a", "b"), ("b", "c")]).check_paths(["a"], "c")
         """
-        treatments = read_nodes(self, treatments)
+        treatments, mediators = read_nodes(self, treatments), set(read_nodes(self, mediators))
         self.check_intervention(treatments, [outcome])
         between = set(self.descendants(treatments)) & {outcome, *self.ancestors(outcome)}
         for block in self.blocks:
             tied = [node for node in block if node in between or node in treatments]
-            if len(tied) > 1 and between.intersection(tied):
+            if len(tied) > 1 and between.intersection(tied) and not mediators.issuperset(tied):
+                joint = "" if {outcome, *treatments} & set(tied) else f", or for their joint one with mediators={tied}"
                 raise UnidentifiedError(
                     f"Cannot split the effect on {outcome!r} by path: {listing(tied)} lie on its paths and share a "
-                    "hidden cause or have no known order. Ask for the total effect instead."
+                    f"hidden cause or have no known order. Ask for the total effect instead{joint}."
                 )
 
     def __contains__(self, node: Node) -> bool:

@@ -9,8 +9,13 @@ import networkx as nx
 from pyro_causalnf.errors import listing
 from pyro_causalnf.graph.condensation import Condensation, Hidden, ancestry, condense, reachable
 from pyro_causalnf.graph.declaration import Declaration, Node
+from pyro_causalnf.graph.estimand import Estimand
+from pyro_causalnf.graph.id_algorithm import find_estimand
 
-__all__ = ["UnidentifiedError", "check_identified", "draw_path", "find_instruments", "open_path"]
+__all__ = ["UnidentifiedError", "check_identified", "draw_path", "find_instruments", "identify", "open_path"]
+
+# Each costs a run of the ID algorithm, only to word a refusal.
+_SUGGESTED_OUTCOMES = 10
 
 
 class UnidentifiedError(ValueError):
@@ -32,17 +37,42 @@ def check_identified(
     targets = set(targets)
     outcomes = set(outcomes) - targets
     _check_order(declared, fitted, targets, outcomes)
-    path = _confounding_path(fitted, targets, outcomes)
+    if path := _confounding_path(fitted, targets, outcomes):
+        raise UnidentifiedError(
+            f"{_reason(declared, fitted, path)} {_remedy(declared, fitted, targets, outcomes, path)}"
+        )
+
+
+def identify(
+    declared: Declaration,
+    fitted: Condensation,
+    targets: Collection[Node],
+    outcomes: Collection[Node],
+    given: Collection[Node],
+    natural: Collection[Node],
+) -> Estimand:
+    """Return a formula for P(outcomes | do(targets), given), or raise with the reason and what can be done."""
+    asked = {*outcomes, *given} - set(targets)
+    _check_order(declared, fitted, set(targets), asked)
+    if estimand := find_estimand(declared, fitted, targets, outcomes, given, natural):
+        return estimand
+    if find_estimand(declared, fitted, targets, outcomes):
+        cause = f"given {listing(given)}" if given else "where a node is set by a function of its own value"
+        raise UnidentifiedError(
+            f"Hidden causes leave the effect of {listing(targets)} on {listing(outcomes)} open {cause}. It is "
+            "identified for the whole population, and for settings that do not depend on the node's own value."
+        )
+    path = _confounding_path(fitted, set(targets), asked)
     if not path:
-        return
-    target, outcome = path[0], path[-1]
+        raise UnidentifiedError(f"Hidden causes leave the effect of {listing(targets)} on {listing(outcomes)} open.")
+    raise UnidentifiedError(f"{_reason(declared, fitted, path)} {_offers(declared, fitted, targets, asked, path)}")
+
+
+def _reason(declared: Declaration, fitted: Condensation, path: Sequence[Node]) -> str:
     reason = f"hidden causes tie them along {draw_path(fitted.latent_dag, path)}"
     if Hidden("selection") in path:
         reason = f"the rows were selected on {listing(declared.selected)}, which ties them together"
-    raise UnidentifiedError(
-        f"Cannot tell what setting {target!r} does to {outcome!r}: {reason}. "
-        + _remedy(declared, fitted, targets, outcomes)
-    )
+    return f"Cannot tell what setting {path[0]!r} does to {path[-1]!r}: {reason}."
 
 
 def _check_order(declared: Declaration, fitted: Condensation, targets: set[Node], outcomes: set[Node]) -> None:
@@ -137,7 +167,9 @@ def draw_path(dag: nx.DiGraph, path: Sequence[Node]) -> str:
     return text
 
 
-def _remedy(declared: Declaration, fitted: Condensation, targets: set[Node], outcomes: set[Node]) -> str:
+def _remedy(
+    declared: Declaration, fitted: Condensation, targets: set[Node], outcomes: set[Node], path: Sequence[Node]
+) -> str:
     # If any adjustment works, that for the ancestors of the query which the targets do not affect does.
     dag = fitted.latent_dag
     relevant = ancestry(dag, targets | outcomes) - reachable(dag, targets)
@@ -148,8 +180,36 @@ def _remedy(declared: Declaration, fitted: Condensation, targets: set[Node], out
             "The effect is identified, but not in the order that this model took for the confounded nodes. "
             f"Fit again on graph.with_order([{listing(order, limit=len(order))}])."
         )
-    return (
-        "The effect is not identified by adjusting for observed nodes, and the model tries no other formula, such as "
-        "the front door. Measure a variable on that path, ask only about other nodes (outcomes=[...]), or change the "
-        "graph if you can rule the hidden cause out."
+    if find_estimand(declared, fitted, targets, outcomes):
+        return (
+            "The graph identifies the distribution under this intervention, which effect, dose_response and sample "
+            "compute. It does not identify single rows' counterfactuals, and other queries need an adjustment set."
+        )
+    return _offers(declared, fitted, targets, outcomes, path)
+
+
+def _offers(
+    declared: Declaration, fitted: Condensation, targets: Collection[Node], outcomes: set[Node], path: Sequence[Node]
+) -> str:
+    """Say what can still be asked about an effect that no formula gives."""
+    treatment, outcome = path[0], path[-1]
+    if len(outcomes) > 1:
+        effects = [node for node in reversed(fitted.parents) if node in outcomes][:_SUGGESTED_OUTCOMES]
+        downstream = reachable(fitted.latent_dag, targets)
+        effects = [node for node in effects if node in downstream]
+        outcome = outcome if outcome in downstream or not effects else effects[0]
+        if alone := [node for node in effects if find_estimand(declared, fitted, targets, [node])]:
+            return (
+                f"The joint effect is not identified, but that on {alone[0]!r} is: sample(..., outcomes={alone[:1]})."
+            )
+    call = f"df, {outcome!r}, do=..., versus=..."
+    text = "The effect is not identified by the graph alone. "
+    if len(targets) == 1 and (instruments := list(find_instruments(declared, fitted, treatment, outcome))):
+        text += (
+            f"It offers {listing(instruments)} as an instrument: scm.effect({call}, instrument={instruments[0]!r}). "
+        )
+    return text + (
+        f"For a discrete treatment and a bounded outcome, scm.bounds({call}) gives the range that the data allow. "
+        "Or measure a variable on that path, ask only about other nodes (outcomes=[...]), or change the graph if you "
+        "can rule the hidden cause out."
     )

@@ -182,7 +182,7 @@ def test_paths_are_split_only_where_they_are_causal(text, causal):
 
 
 def test_the_front_door_is_not_called_unidentifiable():
-    with pytest.raises(UnidentifiedError, match="tries no other formula, such as the front door"):
+    with pytest.raises(UnidentifiedError, match="identifies the distribution.*effect, dose_response and sample"):
         CausalGraph([("t", "m"), ("m", "y")], bidirected=[("t", "y")]).check_intervention(["t"], ["y"])
 
 
@@ -199,7 +199,7 @@ def test_instruments_give_the_true_effect_and_one_is_found_if_any_exists(partial
         graph = random_graph(seed, partial)
         truth = true_model(graph, np.random.default_rng(seed))
         centred = Linear(truth.index, truth.weights, truth.noise, 0 * truth.mean)
-        for t, y in ((t, y) for t in graph.nodes for y in graph.descendants(t)):
+        for t, y in ((a, b) for a in graph.nodes for b in graph.descendants(a)):
             slope, instruments = centred.law([y], [t])[0, 0], graph.instruments(t, y)
             found += len(instruments)
             for z, given in instruments.items():

@@ -55,6 +55,7 @@ def mediation(
 
     Args:
         mediators: The nodes that carry the indirect effect. The default is all between treatment and outcome.
+            They may share hidden causes with each other.
         paths: Instead, lists of nodes from a treatment to the outcome. `do` then acts along these paths only, and
             `versus` along all others.
 
@@ -78,11 +79,12 @@ def mediation(
         population = Population.read(model, data, among, by, weights, counts=counts)
         query = Query.read(model, data, outcome, [do, versus], population, selected_on_outcome)
         route = query.route
-        model.graph.check_paths(route.treatments, route.outcome)
+        joint = _read_mediators(model, route, mediators) if paths is None else ()
+        model.graph.check_paths(route.treatments, route.outcome, joint)
         if tied := [node for node in route.treatments if node in route.responding]:
             raise ValueError(f"{tied[0]!r} responds to another treatment. Give it a value in both do and versus.")
         if paths is None:
-            names, mixed = ["direct", "indirect"], partial(_past, _read_mediators(model, route, mediators))
+            names, mixed = ["direct", "indirect"], partial(_past, joint)
         else:
             names, mixed = ["paths", "rest"], partial(_along, _read_paths(model, route, paths))
 
