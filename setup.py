@@ -36,6 +36,7 @@ TEST = [
     "pytest-xdist",
     "tabulate",
     "threadpoolctl",
+    "y0",
     "zuko",
 ]
 TUTORIALS = [

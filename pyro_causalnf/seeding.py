@@ -8,7 +8,7 @@ from contextvars import ContextVar
 import torch
 from torch import Tensor
 
-__all__ = ["generator", "new_seed", "normal", "permutation", "seeded", "uniform"]
+__all__ = ["generator", "new_seed", "normal", "permutation", "seeded", "stratified", "uniform"]
 
 _GENERATORS: ContextVar[dict[str, torch.Generator] | None] = ContextVar("generators", default=None)
 # Users' functions and torch's distributions can only draw from the global generator, so blocks take turns with it.
@@ -56,6 +56,12 @@ def normal(shape: Sequence[int], like: Tensor) -> Tensor:
 def permutation(count: int, device: torch.device | str = "cpu") -> Tensor:
     """Draw an order of `range(count)`."""
     return torch.randperm(count, device=device, generator=generator(device))
+
+
+def stratified(shape: Sequence[int], like: Tensor) -> Tensor:
+    """Draw uniforms that cover (0, 1) evenly along the first axis, which makes a few draws as good as many."""
+    lattice = permutation(shape[0], like.device).to(like).reshape(-1, *[1] * (len(shape) - 1)) / shape[0]
+    return ((lattice + uniform(shape[1:], like)) % 1).clamp(min=1e-12)
 
 
 def new_seed() -> int:

@@ -16,22 +16,28 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from pyro_causalnf.errors import listing, warn
+from pyro_causalnf.graph import Estimand, UnidentifiedError
+from pyro_causalnf.graph.estimand import Variable
 from pyro_causalnf.inference import complete
+from pyro_causalnf.inference.formula import CHUNK_PARTICLES, Sampler, enough_draws, resampled, supplied_by_rows
 from pyro_causalnf.inference.proposals import log_likelihood
 from pyro_causalnf.interventions import Intervention, intervened_value, is_function, named
 from pyro_causalnf.mechanisms import Domain, Mechanism, Values
 from pyro_causalnf.mechanisms.scalar.distribution import MonotoneDistribution
-from pyro_causalnf.observations import Observations
+from pyro_causalnf.observations import Observations, chunks
 from pyro_causalnf.scm import StructuralModel
 from pyro_causalnf.tables.columns import impossible
 from pyro_causalnf.tables.interventions import at_rows, keeping_noise
 from pyro_causalnf.tables.model import TableModel
+from pyro_causalnf.tables.roots import tied_noise
 from pyro_causalnf.tables.rowwise import per_row
 from pyro_causalnf.tables.support import TOLERATED_SHARE, has_rare_noise
 
-__all__ = ["conditional_rows", "intervened", "read_given", "warn_if_far"]
+__all__ = ["formula_for", "formula_rows", "intervened", "read_given", "swept_rows", "warn_if_far"]
 
 Settings = Mapping[str, Intervention]
+
+_PILOT_ROWS = 32
 
 
 def read_given(model: TableModel, given: Mapping[Any, Any] | None, count: int, settings: Settings) -> dict[str, Tensor]:
@@ -56,6 +62,50 @@ def read_given(model: TableModel, given: Mapping[Any, Any] | None, count: int, s
             )
         evidence[node] = torch.from_numpy(values).to(model.device)
     return evidence
+
+
+def swept_rows(model: TableModel, count: int, evidence: Values, settings: Settings) -> dict[str, Tensor]:
+    """Draw rows from the fitted DAG, with some nodes set and others given."""
+    if any(model.graph.parents(node) or node in model.copula.get("nodes", ()) for node in evidence):
+        return conditional_rows(model, evidence, settings)
+    # Evidence on an independent root acts on its descendants as setting it would.
+    noise = tied_noise(model, model.copula, count)
+    return model.simulate(count, {**keeping_noise(model.schema, settings), **evidence}, noise=noise)
+
+
+def formula_for(model: TableModel, settings: Settings, outcomes: Iterable[str], given: Iterable[str] = ()) -> Estimand:
+    """Identify a query by a formula in the model's mechanisms, or raise."""
+    natural = [node for node, setting in settings.items() if is_function(setting)]
+    estimand = model.graph.identify(settings, outcomes, given, natural=natural)
+    if model.setup.intervened is not None:
+        raise UnidentifiedError(
+            "This effect needs a formula that holds for observational rows, but the model was fitted with intervened=. "
+            "Fit again on the rows in which no node was set."
+        )
+    return estimand
+
+
+def formula_rows(
+    model: TableModel, estimand: Estimand, count: int, evidence: Values, settings: Settings
+) -> dict[str, Tensor]:
+    """Draw rows in which the estimand's outcomes follow it. The other nodes serve only to judge overlap."""
+    supplied = supplied_by_rows(estimand)
+    natural = swept_rows(model, count, evidence if supplied else {}, {}) | dict(evidence)
+    settings = keeping_noise(model.schema, settings)
+
+    def sampler(rows: slice, draws: int) -> Sampler:
+        values = {node: value[rows] for node, value in natural.items()}
+        return Sampler(model, estimand, at_rows(settings, rows), values, supplied, (draws, len(range(count)[rows])))
+
+    draws, cost = enough_draws(lambda draws: [sampler(slice(0, count, math.ceil(count / _PILOT_ROWS)), draws)])
+    wanted = list(map(Variable, estimand.outcomes))
+    parts = (sampler(rows, draws) for rows in chunks(count, max(CHUNK_PARTICLES // cost(draws), 1)))
+    columns = map(torch.cat, zip(*(resampled(part.particles(), wanted) for part in parts), strict=True))
+    return (
+        model.propagate(natural, settings)
+        | dict(zip(map(str, estimand.outcomes), columns, strict=True))
+        | dict(evidence)
+    )
 
 
 def conditional_rows(model: TableModel, evidence: Values, settings: Settings) -> dict[str, Tensor]:

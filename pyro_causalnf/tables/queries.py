@@ -1,6 +1,7 @@
 """Queries that take and return tables. Each works through its rows in chunks, and is a method of `FlowSCM`."""
 
 from collections.abc import Hashable, Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,13 +11,14 @@ from torch import Tensor
 
 from pyro_causalnf import inference
 from pyro_causalnf.errors import unknown
+from pyro_causalnf.graph import UnidentifiedError
 from pyro_causalnf.inference import complete
 from pyro_causalnf.interventions import Intervention, is_function
 from pyro_causalnf.observations import Observations
 from pyro_causalnf.seeding import seeded
 from pyro_causalnf.tables.columns import Cells, LabelledColumn
 from pyro_causalnf.tables.devices import moved
-from pyro_causalnf.tables.evidence import conditional_rows, intervened, read_given, warn_if_far
+from pyro_causalnf.tables.evidence import formula_for, formula_rows, intervened, read_given, swept_rows, warn_if_far
 from pyro_causalnf.tables.frames import (
     Table,
     assemble,
@@ -29,7 +31,6 @@ from pyro_causalnf.tables.frames import (
 from pyro_causalnf.tables.interventions import Do, at_rows, keeping_noise, read_do
 from pyro_causalnf.tables.model import TableModel
 from pyro_causalnf.tables.results import Results
-from pyro_causalnf.tables.roots import tied_noise
 from pyro_causalnf.tables.rowwise import whole_number
 from pyro_causalnf.tables.support import warn_if_impossible
 
@@ -60,6 +61,7 @@ def sample(
         A table with the fitted table's names, dtypes and library.
 
     Raises:
+        UnidentifiedError: No formula gives this distribution. See `graph.identify`.
         ValueError: The evidence is impossible, or its posterior did not converge.
 
     >>> import numpy as np, pyro_causalnf as cnf
@@ -76,16 +78,15 @@ def sample(
         settings = read_do(model.schema, do, index, model.device, by_label=False)
         if evidence := read_given(model, given, n, settings):
             _require_shared("given=", do)
-        model.graph.check_intervention(settings, [*wanted, *evidence])
+        try:
+            model.graph.check_intervention(settings, [*wanted, *evidence])
+            draw = partial(swept_rows, model)
+        except UnidentifiedError:
+            draw = partial(formula_rows, model, formula_for(model, settings, set(wanted) - set(evidence), evidence))
         for rows in model.chunks(n):
             count, here = rows.stop - rows.start, at_rows(settings, rows)
             seen = {node: value[rows] for node, value in evidence.items()}
-            if any(model.graph.parents(node) or node in model.copula.get("nodes", ()) for node in seen):
-                world = conditional_rows(model, seen, here)
-            else:
-                # Evidence on an independent root acts on its descendants as setting it would.
-                noise = tied_noise(model, model.copula, count)
-                world = model.simulate(count, keeping_noise(model.schema, here) | seen, noise=noise)
+            world = draw(count, seen, here)
             warn_if_far(model, world, () if rows.start else evidence)
             results.write(rows, world, wanted)
             results.witness(world, settings, {})

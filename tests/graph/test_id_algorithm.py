@@ -42,7 +42,9 @@ class Binary:
         edges += [(index, node) for index, pair in enumerate(pairs) for node in pair]
         self.parents = {node: [a for a, b in edges if b == node] for node in [*range(len(pairs)), *order]}
         self.tables = {node: rng.uniform(0.05, 0.95, [2] * len(own)) for node, own in self.parents.items()}
-        self.states = dict(zip(self.parents, np.indices([2] * len(self.parents)).reshape(len(self.parents), -1)))
+        self.states = dict(
+            zip(self.parents, np.indices([2] * len(self.parents)).reshape(len(self.parents), -1), strict=True)
+        )
         self.observed, self.known = self.joint({}), {}
 
     def joint(self, do):
@@ -109,9 +111,11 @@ def test_verdicts_agree_with_y0():
     verdicts = []
     for seed in range(300):
         graph, targets, outcomes, given, names = random_query(seed, size=5 + seed % 3)
-        theirs = NxMixedGraph.from_str_edges(names, graph.declared.edges, graph.declared.bidirected)
-        sets = [set(map(Name, nodes)) or None for nodes in (targets, outcomes, given)]
-        verdicts.append(attempt(graph, targets, outcomes, given) is not None)
+        # y0 loses a node that has no edge left, so each gets a cause of its own, which changes no verdict.
+        edges = [*graph.declared.edges, *((name + "_noise", name) for name in names)]
+        theirs = NxMixedGraph.from_str_edges(directed=edges, undirected=graph.declared.bidirected)
+        sets = [set(map(Name, nodes)) for nodes in (targets, outcomes + given)]
+        verdicts.append(attempt(graph, targets, outcomes + given) is not None)
         assert verdicts[-1] == (y0.identify_outcomes(theirs, *sets) is not None), (graph.declared, targets, given)
     assert 60 < sum(verdicts) < 240
 
@@ -153,5 +157,5 @@ def test_refusals_say_what_can_be_asked():
     napkin = read_graph(f"dag {{ {NAPKIN} }}")
     with pytest.raises(UnidentifiedError, match=r"outcomes=\['y'\]"):
         napkin.identify("t", ["w", "b", "y"])
-    with pytest.raises(UnidentifiedError, match="open given 'w'.*whole population"):
+    with pytest.raises(UnidentifiedError, match=r"open given 'w'.*whole population"):
         napkin.identify("t", "y", given="w")

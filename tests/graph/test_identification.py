@@ -182,7 +182,7 @@ def test_paths_are_split_only_where_they_are_causal(text, causal):
 
 
 def test_the_front_door_is_not_called_unidentifiable():
-    with pytest.raises(UnidentifiedError, match="identifies the distribution.*effect, dose_response and sample"):
+    with pytest.raises(UnidentifiedError, match=r"identifies the distribution.*effect, dose_response and sample"):
         CausalGraph([("t", "m"), ("m", "y")], bidirected=[("t", "y")]).check_intervention(["t"], ["y"])
 
 

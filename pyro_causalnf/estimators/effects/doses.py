@@ -7,9 +7,10 @@ import numpy as np
 import pandas as pd
 import torch
 
+from pyro_causalnf.estimators.effects.formula import identified_query
 from pyro_causalnf.estimators.effects.outcome import Outcome, levels_of
 from pyro_causalnf.estimators.effects.population import Population
-from pyro_causalnf.estimators.effects.query import Method, Query, check_size
+from pyro_causalnf.estimators.effects.query import Method, check_size
 from pyro_causalnf.estimators.effects.report import Report
 from pyro_causalnf.estimators.effects.result import Effect, checked_level
 from pyro_causalnf.estimators.effects.scales import difference
@@ -66,7 +67,7 @@ def dose_response(
             raise ValueError(f"doses must hold at least one value of {treatment!r}.")
         scenarios = [{treatment: dose} for dose in [*axis, *([] if versus is None else [versus])]]
         check_size(len(scenarios) * population.num_groups, "Use fewer doses or groups; a smooth curve needs about 20.")
-        query = Query.read(model, data, outcome, scenarios, population, selected_on_outcome)
+        query = identified_query(model, data, outcome, scenarios, population, selected_on_outcome)
         robust = query.is_robust(method)
         averages = query.means(measure, robust)
     report, mean, deviations = Report(query, robust, averages.dof, level), averages.mean, averages.deviations()

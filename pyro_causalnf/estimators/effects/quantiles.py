@@ -9,9 +9,7 @@ from torch import Tensor
 from torch.special import ndtr, ndtri
 
 from pyro_causalnf.estimators.effects.query import Query
-from pyro_causalnf.estimators.effects.simulation import Simulation
 from pyro_causalnf.seeding import normal
-from pyro_causalnf.tables.interventions import at_rows
 
 __all__ = ["outcome_quantiles", "read_ranks"]
 
@@ -55,12 +53,8 @@ def outcome_quantiles(query: Query, ranks: np.ndarray, robust: bool) -> tuple[Te
 def _grid(query: Query) -> Tensor:
     """Place thresholds by the model's own quantiles in each scenario, and on both sides of each atom."""
     population, route = query.filled, query.route
-    chosen = population.chosen(_GRID_ROWS)
-    simulation = Simulation(query.model, route, query.is_abducted)
-    scenarios = [at_rows(do, chosen) for do in query.scenarios]
-    worlds = simulation.worlds(population.data[chosen], scenarios, 16 * _GRID_ROWS // len(chosen))
     ranks = ndtr(torch.linspace(-3.3, 3.3, _POINTS_PER_SCENARIO)).to(population.weight)
-    outcomes = (worlds.value(route.outcome, worlds.causes(do)) for do in worlds.scenarios)
+    outcomes = query.outcome_draws(_GRID_ROWS)
     atoms = ranks.new_tensor(query.model.mechanism(route.outcome).domain.atoms)
     points = [outcome.quantile(ranks, interpolation="nearest") for outcome in outcomes]
     return torch.cat([*points, atoms, atoms.nextafter(atoms - 1)]).unique()

@@ -26,7 +26,7 @@ from pyro_causalnf.tables.support import CHECKED_ROWS
 from pyro_causalnf.uncertainty import Laplace
 from pyro_causalnf.uncertainty.overlooked import add_overlooked_terms
 
-__all__ = ["Method", "Query", "check_size"]
+__all__ = ["Method", "Query", "check_size", "check_variation", "read_scenarios"]
 
 Method = Literal["auto", "robust", "model"]
 
@@ -44,6 +44,13 @@ def check_size(averages: int, advice: str) -> None:
     """Refuse a query whose covariance matrix would be too large."""
     if averages > _MAX_AVERAGES:
         raise ValueError(f"This query needs {averages:,} averages, and the limit is {_MAX_AVERAGES:,}. {advice}")
+
+
+def read_scenarios(
+    model: TableModel, table: Table, scenarios: Sequence[Do | None], population: Population
+) -> list[Scenario]:
+    """Encode interventions on a table, in the order of the population's rows."""
+    return [keeping_noise(model.schema, at_rows(model.encode_do(do, table), population.position)) for do in scenarios]
 
 
 @dataclass(frozen=True)
@@ -73,19 +80,18 @@ class Query:
         """Encode and check the scenarios, and warn if they leave the data."""
         if selected not in (None, True, False):
             raise TypeError(f"selected_on_outcome must be True, False or None, not {selected!r:.60}.")
-        encoded = [model.encode_do(do, table) for do in scenarios]
-        encoded = [keeping_noise(model.schema, at_rows(do, population.position)) for do in encoded]
+        encoded = read_scenarios(model, table, scenarios, population)
         if not any(encoded):
             raise ValueError("do must set at least one node, like {'t': 1}.")
         route = Route.of(model, model.schema.node(outcome), encoded)
-        _check_variation(model, route)
+        check_variation(model, route)
         chosen = population.chosen()
         if all(population.data.values[node][chosen].isnan().all() for node in route.affected):
             selected = False
         elif selected is None:
             selected = known_selection(model, route, population)
         query = cls(model, population, route, encoded, selected)
-        query._warn_if_unsupported()
+        query.warn_if_unsupported()
         return query
 
     @cached_property
@@ -102,6 +108,19 @@ class Query:
     def is_abducted(self) -> bool:
         """Whether the model's own answer keeps each row's noise, which is right however the rows were picked."""
         return self.selected is not False
+
+    @property
+    def remark(self) -> str:
+        """What a print-out adds to the method's name."""
+        return ""
+
+    def outcome_draws(self, count: int) -> Iterator[Tensor]:
+        """Draw the outcome in each scenario, for at most `count` of the rows."""
+        chosen, outcome = self.filled.chosen(count), self.route.outcome
+        scenarios = [at_rows(do, chosen) for do in self.scenarios]
+        simulation = Simulation(self.model, self.route, self.is_abducted)
+        worlds = simulation.worlds(self.filled.data[chosen], scenarios, 16 * count // len(chosen))
+        return (worlds.value(outcome, worlds.causes(do)) for do in worlds.scenarios)
 
     def imputations(self, nodes: Sequence[str]) -> Iterator[Population]:
         """Yield the population with its missing cells drawn: several times, if one of `nodes` has any."""
@@ -174,7 +193,8 @@ class Query:
         ]
         moved = (*route.treatments, *route.responding)
         if uncorrected := [node for node in uncorrected if model.mechanism(node).is_pure]:
-            typical = model.simulate(_TYPICAL_ROWS, outputs=(*route.held, *moved))
+            inputs = [parent for node in uncorrected for parent in model.mechanism(node).parents]
+            typical = model.simulate(_TYPICAL_ROWS, outputs=(*route.held, *moved, *inputs))
             for node in uncorrected:
                 blocks += form_steps(model, node, population.data, population.is_fitted)
                 widening = model.setup.information.get(node, 1.0) ** -0.5
@@ -241,7 +261,8 @@ class Query:
         factual = dict(self.filled.data[chosen].values)
         return factual, [self.model.propagate(factual, at_rows(do, chosen)) for do in self.scenarios]
 
-    def _warn_if_unsupported(self) -> None:
+    def warn_if_unsupported(self) -> None:
+        """Warn if a scenario leaves the data."""
         factual, worlds = self.examples
         targets = list(dict.fromkeys(node for do in self.scenarios for node in do))
         if len(worlds) > 2:
@@ -251,7 +272,7 @@ class Query:
             self.model.warn_if_unsupported(world, targets, factual)
 
 
-def _check_variation(model: TableModel, route: Route) -> None:
+def check_variation(model: TableModel, route: Route) -> None:
     """Refuse an effect that learnt mechanisms give as exactly zero only because a column never varied."""
     if route.treatments and all(model.mechanism(node).learner is not None for node in route.responding):
         for node in (route.outcome, *route.treatments):

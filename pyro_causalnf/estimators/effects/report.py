@@ -79,7 +79,7 @@ class Report:
             method = "doubly robust" + caveat * (self.query.selected is None)
         else:
             method = "from the model alone" + ", given each row's outcome" * self.query.is_abducted
-        return f"{rows:,} row{'s' * (rows != 1)}; {method}"
+        return f"{rows:,} row{'s' * (rows != 1)}; {method}{self.query.remark}"
 
 
 def _product(axes: Sequence[pd.Index]) -> pd.Index | None:

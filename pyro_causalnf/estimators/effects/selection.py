@@ -12,7 +12,7 @@ from pyro_causalnf.noise import sample_noise, to_noise
 from pyro_causalnf.scm import StructuralModel
 from pyro_causalnf.seeding import uniform
 
-__all__ = ["is_evidently_selected", "known_selection"]
+__all__ = ["grouping_nodes", "is_evidently_selected", "known_selection"]
 
 # Among many nodes, a few conditions can single out a smaller group by chance.
 _MAX_CONDITIONS, _LEAST_MEMBERS = 3, 20
@@ -41,6 +41,18 @@ def known_selection(model: StructuralModel, route: Route, population: Population
             return True
         is_known = False
     return False if is_known else None
+
+
+def grouping_nodes(model: StructuralModel, nodes: Sequence[str], population: Population) -> list[str] | None:
+    """Return those of `nodes` whose values define the groups, or None if they do not."""
+    found: set[str] = set()
+    for group in range(population.num_groups):
+        members = population.group == group
+        conditions = _conditions(model, nodes, population, members)
+        if conditions is None or (conditions and population.copies[members].sum() < _LEAST_MEMBERS):
+            return None
+        found.update(conditions)
+    return [node for node in nodes if node in found]
 
 
 def is_evidently_selected(model: StructuralModel, route: Route, population: Population) -> bool:

@@ -8,11 +8,12 @@ import pandas as pd
 import torch
 from pandas.api.types import is_list_like
 
+from pyro_causalnf.estimators.effects.formula import identified_query
 from pyro_causalnf.estimators.effects.individual import row_outcomes
 from pyro_causalnf.estimators.effects.outcome import Outcome
 from pyro_causalnf.estimators.effects.population import Population
 from pyro_causalnf.estimators.effects.quantiles import outcome_quantiles, read_ranks
-from pyro_causalnf.estimators.effects.query import Method, Query
+from pyro_causalnf.estimators.effects.query import Method
 from pyro_causalnf.estimators.effects.report import Report, comparison
 from pyro_causalnf.estimators.effects.result import Effect, checked_level
 from pyro_causalnf.estimators.effects.scales import Scale, check_scale, difference, linked, reporting, scale_title
@@ -48,7 +49,8 @@ def effect(
     """Estimate the average effect of an intervention on an outcome, with an interval.
 
     This is the g-formula of Robins (1986). Where the rows have outcomes, their residuals correct it, which makes it
-    doubly robust (Hirshberg and Wager, 2021).
+    doubly robust (Hirshberg and Wager, 2021). Where hidden causes leave no adjustment set, it evaluates the formula of
+    `graph.identify`, such as the front door, and prints it.
 
     Args:
         data: The rows to average over. Pass the whole fitted table and select with `among` where you can: the answer
@@ -93,7 +95,7 @@ def effect(
         raise ValueError("quantiles cannot be combined with event or scale='odds_ratio'.")
     with torch.no_grad(), seeded(seed, model.device):
         population = Population.read(model, data, among, by, weights, counts=counts, per_row=per_row)
-        query = Query.read(model, data, outcome, [do, versus], population, per_row or selected_on_outcome)
+        query = identified_query(model, data, outcome, [do, versus], population, per_row or selected_on_outcome)
         name, axes, robust = measure.name, [], not per_row and query.is_robust(method)
         if per_row:
             mean, deviations, dof = row_outcomes(query, measure)

@@ -1,6 +1,7 @@
 """What becomes of each row in several worlds that share their noise, with that noise integrated out."""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -17,9 +18,9 @@ from pyro_causalnf.noise import from_noise, sample_noise, to_noise
 from pyro_causalnf.observations import Observations
 from pyro_causalnf.scm import StructuralModel
 from pyro_causalnf.scm.evaluator import evaluate
-from pyro_causalnf.seeding import permutation, uniform
+from pyro_causalnf.seeding import stratified
 
-__all__ = ["Causes", "Measure", "Reading", "Values", "Worlds", "each_scenario", "in_each"]
+__all__ = ["Causes", "Measure", "Reading", "Values", "Worlds", "each_scenario", "expected_measures", "in_each"]
 
 Measure = Callable[[Tensor], Tensor]
 """Maps outcomes to the numbers to average, on a new first axis."""
@@ -61,10 +62,8 @@ class Worlds:
         self._abducted: dict[str, Tensor] = {}
 
     def stratified(self) -> Tensor:
-        """Draw uniforms that cover (0, 1) evenly in every row, which makes a few draws as good as many."""
-        draws, rows = self.shape
-        lattice = permutation(draws, self.data.device)[:, None].double() / draws
-        return ((lattice + uniform([rows], lattice)) % 1).clamp(min=1e-12)
+        """Draw uniforms that cover (0, 1) evenly in every row."""
+        return stratified(self.shape, torch.empty(0, dtype=torch.float64, device=self.data.device))
 
     def start(self, do: Scenario) -> dict[str, Tensor]:
         """Return the rows with one of `scenarios` applied, before any node responds."""
@@ -88,7 +87,8 @@ class Worlds:
 
     def expected(self, causes: Values, measure: Measure) -> Tensor:
         """Return each row's expected measures of the outcome, as a (measures, rows) matrix."""
-        measures = self._measures(self.model.mechanism(self.route.outcome)(causes), measure)
+        distribution, draw = self.model.mechanism(self.route.outcome)(causes), partial(self._solved, self.route.outcome)
+        measures = expected_measures(distribution, measure, draw, is_fresh=not self.abduct)
         return measures.expand(-1, -1, len(self.data)).mean(1)
 
     def noise(self, node: str, distribution: Distribution) -> Tensor:
@@ -103,21 +103,6 @@ class Worlds:
     def forget_posterior(self) -> None:
         """Call this after changing a mechanism."""
         self._abducted.clear()
-
-    def _measures(self, distribution: Distribution, measure: Measure) -> Tensor:
-        """Return (measures, draws, rows). Levels and atoms are summed over exactly, which is smooth in the weights."""
-        if distribution.has_enumerate_support and not self.abduct:
-            levels = distribution.enumerate_support(expand=False).flatten()
-            probs = (
-                distribution.probs
-                if isinstance(distribution, Levels)
-                else distribution.log_prob(distribution.enumerate_support()).exp().movedim(0, -1)
-            )
-            return (probs.double()[(None,) * (3 - probs.dim())] @ measure(levels.double()).T).movedim(-1, 0)
-        if isinstance(distribution, WithAtom) and not self.abduct:
-            at_atom = measure(distribution.log_atom.new_full((1, 1), distribution.atom))
-            return torch.lerp(self._measures(distribution.rest, measure), at_atom, distribution.log_atom.exp())
-        return measure(torch.atleast_2d(self._solved(self.route.outcome, distribution)))
 
     def _posterior_noise(self, node: str) -> Tensor:
         distribution, value = self.model.mechanism(node)(self.data.values), self.data.values[node]
@@ -138,6 +123,24 @@ class Worlds:
             natural = natural.expand(self.shape) if isinstance(do[node], Distribution) else natural
             resolved[node] = intervened_value(node, do[node], natural)
         return resolved
+
+
+def expected_measures(
+    distribution: Distribution, measure: Measure, draw: Callable[[Distribution], Tensor], is_fresh: bool = True
+) -> Tensor:
+    """Return (measures, draws, rows). For fresh noise, levels and atoms are summed, which is smooth in the weights."""
+    if distribution.has_enumerate_support and is_fresh:
+        levels = distribution.enumerate_support(expand=False).flatten()
+        probs = (
+            distribution.probs
+            if isinstance(distribution, Levels)
+            else distribution.log_prob(distribution.enumerate_support()).exp().movedim(0, -1)
+        )
+        return (probs.double()[(None,) * (3 - probs.dim())] @ measure(levels.double()).T).movedim(-1, 0)
+    if isinstance(distribution, WithAtom) and is_fresh:
+        at_atom = measure(distribution.log_atom.new_full((1, 1), distribution.atom))
+        return torch.lerp(expected_measures(distribution.rest, measure, draw), at_atom, distribution.log_atom.exp())
+    return measure(torch.atleast_2d(draw(distribution)))
 
 
 def each_scenario(worlds: Worlds) -> Iterable[Values]:
