@@ -88,7 +88,7 @@ class Sampler:
         values, last = dict(self.known), [*factors(self.steps)][-1:]
         final = last[0] if last and last[0].variable == undrawn else None
         log_weights = self._run(self.steps, values, self.shape, final).expand(self.shape)
-        return Particles(values, log_weights.softmax(0), final and self._distribution(final, values))
+        return Particles(values, log_weights.softmax(0), self._distribution(final, values) if final else None)
 
     def draw(self, variable: Variable, distribution: Distribution, shape: torch.Size | None = None) -> Tensor:
         """Apply a distribution to the variable's noise."""
