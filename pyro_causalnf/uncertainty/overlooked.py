@@ -19,8 +19,9 @@ __all__ = ["OVERLOOKED", "add_overlooked_terms"]
 
 # How large a term the search for a form may have passed over, in its own standard errors.
 OVERLOOKED = 1.5
-# An effect that took many weights to fit is also smoothed too much. This is its squared bias over its variance.
-_BIAS_PER_DOF, _MOST_DOF = 2.0, 100
+# An effect that took many weights to fit is also smoothed, and its features were searched for. This is the
+# squared error that these add, over the variance that the posterior gives it.
+_BIAS_PER_DOF, _MOST_DOF = 4.0, 100
 _MAX_PRODUCTS = 200
 
 

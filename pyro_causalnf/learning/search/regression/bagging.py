@@ -20,7 +20,7 @@ from pyro_causalnf.mechanisms.scalar.terms import Affine, Term
 __all__ = ["RampSearch"]
 
 # A ramp's price, over what the best of all ramps would explain of pure noise. Averaging can afford a lower one.
-_SINGLE_PRICE, _PRICES = 1.2, (1.05, 0.75, 0.5)
+_SINGLE_PRICE, _PRICES = 1.3, (0.9, 0.6)
 # Ramps overlap. They count as about this many independent tries per input, and the moving of thresholds as more.
 _TRIES_PER_INPUT, _FURTHER_TRIES = 8, 100
 _SUBSAMPLES, _LEFT_OUT_OF = 6, 2

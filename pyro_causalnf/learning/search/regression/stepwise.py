@@ -16,7 +16,7 @@ from pyro_causalnf.mechanisms.scalar.ramps import Product
 __all__ = ["Stepwise"]
 
 _MAX_ROUNDS = 20
-_PRICE_PER_FACTOR = 0.3  # as a share of the first factor's; a longer product is the best of more candidates
+_PRICE_PER_FACTOR = 0.15  # as a share of the first factor's; a longer product is the best of more candidates
 _KNOT_SHIFTS = (0.1, 0.2, 0.05)  # in standard deviations, tried in turn
 _LEAST_ROWS = 5  # a product that rests on fewer would only fit their noise
 
