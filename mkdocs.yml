@@ -8,6 +8,7 @@ nav:
       - graphs.md
       - queries.md
       - effects.md
+      - identification.md
       - checks.md
       - plots.md
       - arviz.md

@@ -60,7 +60,7 @@ def identify(
         cause = f"given {listing(given)}" if given else "where a node is set by a function of its own value"
         raise UnidentifiedError(
             f"Hidden causes leave the effect of {listing(targets)} on {listing(outcomes)} open {cause}. It is "
-            "identified for the whole population, and for settings that do not depend on the node's own value."
+            "identified for the whole population, if all rows get the same value or distribution."
         )
     path = _confounding_path(fitted, set(targets), asked)
     if not path:

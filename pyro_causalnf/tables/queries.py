@@ -1,7 +1,6 @@
 """Queries that take and return tables. Each works through its rows in chunks, and is a method of `FlowSCM`."""
 
 from collections.abc import Hashable, Iterable, Iterator, Mapping
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -58,7 +57,8 @@ def sample(
         seed: Makes the draw repeatable. Calls with the same `n` and `seed`, and no `given`, share their noise.
 
     Returns:
-        A table with the fitted table's names, dtypes and library.
+        A table with the fitted table's names, dtypes and library. Where the query needed a formula such as the front
+        door, a pandas frame has it in `attrs["formula"]`.
 
     Raises:
         UnidentifiedError: No formula gives this distribution. See `graph.identify`.
@@ -78,21 +78,24 @@ def sample(
         settings = read_do(model.schema, do, index, model.device, by_label=False)
         if evidence := read_given(model, given, n, settings):
             _require_shared("given=", do)
-        try:
-            model.graph.check_intervention(settings, [*wanted, *evidence])
-            draw = partial(swept_rows, model)
-        except UnidentifiedError:
-            draw = partial(formula_rows, model, formula_for(model, settings, set(wanted) - set(evidence), evidence))
+        estimand = None
+        if not _is_swept(model, settings, [*wanted, *evidence]):
+            estimand = formula_for(model, settings, set(wanted) - set(evidence), evidence)
         for rows in model.chunks(n):
             count, here = rows.stop - rows.start, at_rows(settings, rows)
             seen = {node: value[rows] for node, value in evidence.items()}
-            world = draw(count, seen, here)
+            world = (
+                formula_rows(model, estimand, count, seen, here) if estimand else swept_rows(model, count, seen, here)
+            )
             warn_if_far(model, world, () if rows.start else evidence)
             results.write(rows, world, wanted)
             results.witness(world, settings, {})
     results.warn()
     arrays = [model.schema.columns[node].decode(results.values.get(node, np.empty(0))) for node in wanted]
-    return from_pandas(assemble(arrays, model.schema.labels(wanted), index), model.schema.backend)
+    frame = assemble(arrays, model.schema.labels(wanted), index)
+    if estimand:
+        frame.attrs["formula"] = str(estimand)
+    return from_pandas(frame, model.schema.backend)
 
 
 def counterfactual(
@@ -270,6 +273,15 @@ def abduct(model: TableModel, data: Table, *, seed: int | None = None) -> Table:
             drawn = model.infer_noise(complete(model, observed).values)
             noise[:, rows] = torch.cat([drawn[node].reshape(len(observed), -1).T for node in nodes]).cpu().numpy()
     return from_pandas(pd.DataFrame(noise.T, frame.index, columns, copy=False), backend_of(data))
+
+
+def _is_swept(model: TableModel, targets: Iterable[str], outcomes: Iterable[str]) -> bool:
+    """Whether setting nodes in the fitted DAG gives their true effect."""
+    try:
+        model.graph.check_intervention(targets, outcomes)
+    except UnidentifiedError:
+        return False
+    return True
 
 
 def _encoded_chunks(model: TableModel, cells: Mapping[str, Cells]) -> Iterator[tuple[slice, Observations]]:

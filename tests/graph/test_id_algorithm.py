@@ -3,6 +3,7 @@
 from itertools import combinations, permutations, product
 from math import prod
 
+import networkx as nx
 import numpy as np
 import pytest
 
@@ -103,19 +104,29 @@ def attempt(graph, *query, **options):
         return None
 
 
-def test_verdicts_agree_with_y0():
+def is_separated(graph, a, b, *, conditions):
+    dag = nx.DiGraph(graph.directed)
+    dag.add_edges_from((pair, node) for pair in graph.undirected.edges for node in pair)
+    return nx.is_d_separator(dag, {a}, {b}, set(conditions))
+
+
+def test_verdicts_agree_with_y0(monkeypatch):
     y0 = pytest.importorskip("y0.algorithm.identify")
     from y0.dsl import Variable as Name
     from y0.graph import NxMixedGraph
 
+    # The d-separation of y0 0.2, which only conditional effects use, is wrong at colliders of bidirected edges.
+    monkeypatch.setattr(y0.id_c, "are_d_separated", is_separated)
     verdicts = []
     for seed in range(300):
         graph, targets, outcomes, given, names = random_query(seed, size=5 + seed % 3)
         # y0 loses a node that has no edge left, so each gets a cause of its own, which changes no verdict.
         edges = [*graph.declared.edges, *((name + "_noise", name) for name in names)]
         theirs = NxMixedGraph.from_str_edges(directed=edges, undirected=graph.declared.bidirected)
-        sets = [set(map(Name, nodes)) for nodes in (targets, outcomes + given)]
-        verdicts.append(attempt(graph, targets, outcomes + given) is not None)
+        if seed % 2:
+            outcomes, given = outcomes + given, []
+        sets = [set(map(Name, nodes)) or None for nodes in (targets, outcomes, given)]
+        verdicts.append(attempt(graph, targets, outcomes, given) is not None)
         assert verdicts[-1] == (y0.identify_outcomes(theirs, *sets) is not None), (graph.declared, targets, given)
     assert 60 < sum(verdicts) < 240
 

@@ -1,15 +1,16 @@
 """Average effects that the graph identifies by a formula other than adjustment, such as the front door."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
+import pandas as pd
 import torch
 from torch import Tensor
 
 from pyro_causalnf.errors import listing
 from pyro_causalnf.estimators.effects.averages import Averages, pooled
-from pyro_causalnf.estimators.effects.population import Population
+from pyro_causalnf.estimators.effects.population import MAX_GROUPS, Population
 from pyro_causalnf.estimators.effects.query import Query, check_size, check_variation, read_scenarios
 from pyro_causalnf.estimators.effects.route import Route
 from pyro_causalnf.estimators.effects.selection import grouping_nodes
@@ -19,6 +20,7 @@ from pyro_causalnf.graph import Estimand, UnidentifiedError
 from pyro_causalnf.graph.condensation import reachable
 from pyro_causalnf.graph.estimand import Variable, factors
 from pyro_causalnf.inference.formula import CHUNK_PARTICLES, Sampler, enough_draws, resampled, supplied_by_rows
+from pyro_causalnf.interventions import Intervention
 from pyro_causalnf.observations import chunks
 from pyro_causalnf.scm import StructuralModel
 from pyro_causalnf.tables import Do, Table, TableModel
@@ -49,9 +51,16 @@ def identified_query(
         settings, node = [model.encode_do(do, table) for do in scenarios], model.schema.node(outcome)
     estimands = [formula_for(model, do, [node]) for do in settings]
     targets = [name for name in model.nodes if any(name in do for do in settings)]
-    affected = {node} | reachable(model.graph.declared.possible_causes(), targets) - set(targets)
-    affected |= {t for t in targets if not affected.isdisjoint(model.graph.declared.possible_causes().pred[t])}
-    if given := _conditioning(model, population, affected, selected):
+    causes = model.graph.declared.possible_causes()
+    affected = reachable(causes, {node, *(child for target in targets for child in causes.succ[target])})
+    encoded, baseline = (
+        read_scenarios(model, table, scenarios, population),
+        [n for n in model.nodes if n not in affected],
+    )
+    given = _picking_nodes(model, baseline, population, selected)
+    for setting in (setting for do in settings for setting in at_rows(do, population.position).values()):
+        given |= _policy_nodes(model, baseline, population, setting)
+    if given:
         estimands = [formula_for(model, do, [node], given) for do in settings]
     supplied = [supplied_by_rows(estimand, [*map(str, affected)]) for estimand in estimands]
     used = {
@@ -64,15 +73,13 @@ def identified_query(
     moving, below, held = (tuple(n for n in model.nodes if n in nodes) for nodes in (used - {node}, affected, read))
     route = Route(node, tuple(targets), (*moving, node), below, held, held, is_sequential=False)
     check_variation(model, route)
-    encoded = read_scenarios(model, table, scenarios, population)
     query = FormulaQuery(model, population, route, encoded, False, estimands, supplied)
     query.warn_if_unsupported()
     return query
 
 
-def _conditioning(model: TableModel, population: Population, affected: set, selected: bool | None) -> list[str]:
+def _picking_nodes(model: TableModel, baseline: list[str], population: Population, selected: bool | None) -> set[str]:
     """Return the nodes by which the rows were picked. Under hidden causes, that decides what is identified."""
-    baseline = [node for node in model.nodes if node not in affected]
     nodes = grouping_nodes(model, baseline, population) if population.is_fitted and not selected else None
     if nodes is None and selected is not False:
         raise UnidentifiedError(
@@ -80,7 +87,17 @@ def _conditioning(model: TableModel, population: Population, affected: set, sele
             f"or a mediator. Pass the whole fitted table, and let among or by depend on {listing(baseline)} only. If "
             "your rows were picked by nothing else, say so with selected_on_outcome=False."
         )
-    return baseline if nodes is None else nodes
+    return set(baseline if nodes is None else nodes)
+
+
+def _policy_nodes(model: TableModel, baseline: list[str], population: Population, setting: Intervention) -> set[str]:
+    """Return the nodes on which a value per row may depend. The rows that share a value form a group."""
+    if not isinstance(setting, Tensor) or not setting.dim():
+        return set()
+    values, group = setting.unique(return_inverse=True)
+    groups = replace(population, group=group, labels=pd.RangeIndex(len(values)))
+    nodes = grouping_nodes(model, baseline, groups) if len(values) <= MAX_GROUPS else None
+    return set(baseline if nodes is None else nodes)
 
 
 @dataclass(frozen=True)

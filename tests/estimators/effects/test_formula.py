@@ -74,11 +74,13 @@ def test_the_napkin_gives_effects_on_the_population_and_its_groups(folded):
     scm, table = folded
     agrees(scm.effect(table, *T), 1, 0.08)
     agrees(scm.effect(table, *T, by=table.x > 0), [0.6, 1.4], 0.1)
+    agrees(scm.effect(table, "y", {"t": 1.0 * (table.x > 0)}, {"t": 0}), 0.7, 0.08)
     agrees(scm.effect(table, "y", {"t": {0.0: 0.5, 1.0: 0.5}}, {"t": -1}), 1.5, 0.2)
 
 
 def test_samples_follow_the_intervened_distribution(door, folded):
     drawn, (truth,) = door[0].sample(8000, {"t": 1}, seed=0), worlds(front_door, 1)
+    assert drawn.attrs["formula"].startswith("P(z, t, m, y | do(t)) = ")
     assert (drawn.t == 1).all() and drawn.y.mean() == pytest.approx(truth.y.mean(), abs=0.15)
     assert drawn.y.corr(drawn.m) == pytest.approx(truth.y.corr(truth.m), abs=0.05)
     drawn = door[0].sample(2000, {"t": 1}, given={"m": 2.0}, seed=0)
@@ -86,6 +88,16 @@ def test_samples_follow_the_intervened_distribution(door, folded):
     assert drawn.y.mean() == pytest.approx(2, abs=0.25)
     drawn = folded[0].sample(2000, {"t": 2.0}, given={"x": 1.0}, outcomes=["y"], seed=0)
     assert (drawn.y.mean(), drawn.y.std()) == pytest.approx((3, 3.04), abs=0.35)
+
+
+def test_a_conditional_effect_is_answered_where_the_joint_one_is_not():
+    u, a, b, c = np.random.default_rng(0).normal(size=(4, 2000))
+    table = pd.DataFrame({"t": u + a}).assign(z=lambda d: d.t + u + b, y=lambda d: d.z - d.t + c)
+    scm = cnf.fit(table, cnf.read_graph("dag { t -> z -> y; t -> y; t <-> z }"), progress=False)
+    drawn = scm.sample(2000, {"t": 1.0}, given={"z": 2.0}, outcomes=["y"], seed=0)
+    assert drawn.y.mean() == pytest.approx(1, abs=0.1)
+    with pytest.raises(cnf.UnidentifiedError):
+        scm.sample(5, {"t": 1.0}, outcomes=["y"])
 
 
 def test_what_is_not_identified_stays_refused(door, folded):
@@ -104,6 +116,8 @@ def test_what_is_not_identified_stays_refused(door, folded):
     scm, table = folded
     with pytest.raises(cnf.UnidentifiedError, match="open given 't'"):
         scm.effect(table, *T, among=table.t > 0)
+    with pytest.raises(cnf.UnidentifiedError, match="same value"):
+        scm.effect(table, "y", {"t": table.t + 1})
     with pytest.raises(cnf.UnidentifiedError, match="function of its own value"):
         scm.effect(table, "y", {"t": lambda t: t + 1})
     with pytest.raises(cnf.UnidentifiedError, match=r"outcomes=\['y'\]"):
