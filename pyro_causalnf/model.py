@@ -52,6 +52,7 @@ class FlowSCM(TableModel):
     mediation = effects.mediation
     attribution = effects.attribution
     sensitivity = effects.sensitivity
+    bounds = effects.bounds
     placebo = effects.placebo
     to_arviz = export.to_arviz
     check = checks.check

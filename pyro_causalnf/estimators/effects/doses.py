@@ -8,6 +8,7 @@ import pandas as pd
 import torch
 
 from pyro_causalnf.estimators.effects.formula import identified_query
+from pyro_causalnf.estimators.effects.instruments import instrument_doses
 from pyro_causalnf.estimators.effects.outcome import Outcome, levels_of
 from pyro_causalnf.estimators.effects.population import Population
 from pyro_causalnf.estimators.effects.query import Method, check_size
@@ -30,6 +31,7 @@ def dose_response(
     doses: Iterable[Any] | None = None,
     *,
     versus: Any = None,
+    instrument: Hashable | None = None,
     among: Any = None,
     by: Any = None,
     event: Any = None,
@@ -60,11 +62,15 @@ def dose_response(
     {-1: -2.0, 1: 2.0}
     """
     measure, level = Outcome.read(model, outcome, event), checked_level(level)
+    if instrument is not None and (selected_on_outcome or method != "auto"):
+        raise ValueError("instrument cannot be combined with method or selected_on_outcome=True.")
     with torch.no_grad(), seeded(seed, model.device):
         population = Population.read(model, data, among, by, weights, counts=counts)
         axis = pd.Index(_usual_doses(model, treatment, population) if doses is None else list(doses), name=treatment)
         if axis.empty:
             raise ValueError(f"doses must hold at least one value of {treatment!r}.")
+        if instrument is not None:
+            return instrument_doses(model, data, outcome, axis, versus, instrument, measure, population, level)
         scenarios = [{treatment: dose} for dose in [*axis, *([] if versus is None else [versus])]]
         check_size(len(scenarios) * population.num_groups, "Use fewer doses or groups; a smooth curve needs about 20.")
         query = identified_query(model, data, outcome, scenarios, population, selected_on_outcome)

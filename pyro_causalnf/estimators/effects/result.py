@@ -1,9 +1,9 @@
 """An estimate, or several, with intervals."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from numbers import Real
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -58,17 +58,21 @@ class Effect:
     bounds: tuple[float, float] = (-math.inf, math.inf)
     arms: "Effect | None" = None
 
+    @classmethod
+    def _extending(cls, effect: "Effect", **more: Any) -> Self:
+        return cls(**{field.name: getattr(effect, field.name) for field in fields(effect)} | more)
+
     @property
     def estimate(self) -> Any:
         return self._labelled(self._reported(self.centre), "estimate")
 
     @property
     def low(self) -> Any:
-        return self._labelled(self._reported(self.centre - self._margin()), "low")
+        return self._labelled(self._reported(self.centre - self._margins()[0]), "low")
 
     @property
     def high(self) -> Any:
-        return self._labelled(self._reported(self.centre + self._margin()), "high")
+        return self._labelled(self._reported(self.centre + self._margins()[1]), "high")
 
     @property
     def standard_error(self) -> Any:
@@ -112,8 +116,11 @@ class Effect:
             return (
                 f"{self.title}: {text(self.estimate)}, {interval} [{text(self.low)}, {text(self.high)}]\n{self.basis}"
             )
-        table = self.to_frame().iloc[:, :3].to_string(float_format=self._formatter(), max_rows=30)
+        table = self._printed().to_string(float_format=self._formatter(), max_rows=30)
         return f"{self.title}, with {interval}s\n{table}\n{self.basis}"
+
+    def _printed(self) -> pd.DataFrame:
+        return self.to_frame().iloc[:, :3]
 
     def _formatter(self) -> Any:
         """Round to the second digit of the typical interval's width."""
@@ -125,8 +132,13 @@ class Effect:
     def _error(self) -> np.ndarray:
         return np.linalg.norm(self.deviations, axis=0)
 
-    def _margin(self) -> np.ndarray:
-        return scipy.stats.t.ppf((1 + self.level) / 2, self.freedom) * self._error()
+    def _critical(self) -> np.ndarray:
+        return scipy.stats.t.ppf((1 + self.level) / 2, self.freedom)
+
+    def _margins(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return how far the intervals reach below the estimates, and above them."""
+        margin = self._critical() * self._error()
+        return margin, margin
 
     def _reported(self, values: np.ndarray) -> np.ndarray:
         return np.exp(values.clip(max=700)) if self.is_log else values.clip(*self.bounds)

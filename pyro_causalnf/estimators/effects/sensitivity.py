@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Hashable, Iterable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.special import ndtr, ndtri
 
+from pyro_causalnf.estimators.effects.instruments.design import projected
 from pyro_causalnf.estimators.effects.outcome import Outcome
 from pyro_causalnf.estimators.effects.population import Population
 from pyro_causalnf.estimators.effects.query import Query
@@ -22,7 +23,8 @@ from pyro_causalnf.estimators.effects.worlds import Worlds
 from pyro_causalnf.mechanisms.ranked import as_monotone
 from pyro_causalnf.mechanisms.scalar.distribution import MonotoneDistribution
 from pyro_causalnf.noise.normal import normal_between, normal_quantile
-from pyro_causalnf.seeding import seeded
+from pyro_causalnf.observations import Rows
+from pyro_causalnf.seeding import permutation, seeded
 from pyro_causalnf.tables import Do, Table, TableModel
 from pyro_causalnf.tables.interventions import at_rows
 
@@ -38,6 +40,10 @@ _QUADRATURE_POINTS = 16
 class Sensitivity(Effect):
     """The effect at each correlation. `plots.sensitivity` draws it.
 
+    Attributes:
+        benchmarks: For each measured parent of both the treatment and the outcome, the correlation that it would leave
+            between their noises if it were hidden. The strongest comes first. See Cinelli and Hazlett (2020).
+
     >>> import numpy as np, pandas as pd, pyro_causalnf as cnf
     >>> t, noise = np.random.default_rng(0).normal(size=(2, 1000))
     >>> df = pd.DataFrame({"t": t, "y": 0.6 * t + 0.8 * noise})
@@ -45,6 +51,8 @@ class Sensitivity(Effect):
     >>> round(scm.sensitivity(df, "y", do={"t": 1}, versus={"t": 0}, correlations=[0, 0.5, 0.7]).tipping_point, 1)
     0.6
     """
+
+    benchmarks: pd.Series = field(default_factory=lambda: pd.Series(dtype=float))
 
     @property
     def tipping_point(self) -> float:
@@ -55,9 +63,14 @@ class Sensitivity(Effect):
         return float(min(zeros, key=abs, default=math.nan))
 
     def __repr__(self) -> str:
-        if math.isnan(self.tipping_point):
-            return f"{super().__repr__()}\nNo correlation in this range brings the estimate to zero."
-        return f"{super().__repr__()}\nA correlation of {self.tipping_point:.2f} would bring the estimate to zero."
+        cause = "No correlation in this range brings"
+        if not math.isnan(self.tipping_point):
+            cause = f"A correlation of {self.tipping_point:.2f} would bring"
+        text = f"{super().__repr__()}\n{cause} the estimate to zero."
+        if len(self.benchmarks):
+            strongest = ", ".join(f"{name} {value:.2f}" for name, value in self.benchmarks.head(3).items())
+            text += f"\nThe strongest measured confounders, if hidden, would leave these correlations: {strongest}."
+        return text
 
 
 def sensitivity(
@@ -89,7 +102,8 @@ def sensitivity(
     The other arguments are those of `effect`.
 
     Returns:
-        A `Sensitivity`: an `Effect` indexed by correlation, with its `tipping_point`.
+        A `Sensitivity`: an `Effect` indexed by correlation, with its `tipping_point`, and the measured confounders
+        as `benchmarks` for it.
 
     >>> import numpy as np, pandas as pd, pyro_causalnf as cnf
     >>> t, noise = np.random.default_rng(0).normal(size=(2, 1000))
@@ -119,6 +133,7 @@ def sensitivity(
         robust = query.is_robust("auto")
         averages = query.means(measure, robust)
         unconfounded, *confounded = _effects(query, measure, [0.0, *grid])
+        benchmarks = _benchmarks(query)
     centre, errors = difference(averages.mean, averages.deviations(), 0, 1)
     centre = centre + torch.stack(confounded)[:, None] - unconfounded
     result = Report(query, robust, averages.dof, level).effect(
@@ -128,7 +143,40 @@ def sensitivity(
         [pd.Index(grid, name="correlation")],
         bounds=measure.difference_bounds,
     )
-    return Sensitivity(**{field.name: getattr(result, field.name) for field in fields(result)})
+    return Sensitivity._extending(result, benchmarks=benchmarks)
+
+
+def _benchmarks(query: Query) -> pd.Series:
+    """Correlate the shifts in the two noises when a confounder is swapped between rows that are otherwise alike."""
+    model, nodes = query.model, (*query.route.treatments, query.route.outcome)
+    rows = query.filled.expanded(_ROWS)
+    rows = rows[rows.chosen(_ROWS)]
+    values, shares = dict(rows.data.values), rows.weight / rows.weight.sum()
+    first, second = (model.mechanism(node).parents for node in nodes)
+    measured = [node for node in dict.fromkeys([*first, *second]) if node not in (*nodes, *query.route.responding)]
+
+    def terms(names: list[str]) -> Tensor:
+        inputs = Rows(values, shares).inputs({name: model.mechanism(name).domain for name in names})(values)[0]
+        return torch.cat([torch.ones_like(shares)[None], inputs.expand(-1, len(shares))])
+
+    def edges(node: str, world: Mapping[str, Tensor]) -> Tensor:
+        return torch.stack(_monotone(model, node, world).noise_interval(values[node]))
+
+    before, found = {node: edges(node, values) for node in nodes}, {}
+    for name in (node for node in first if node in second):
+        own = terms([name])
+        likely = projected(own[min(len(own) - 1, 1)], terms([node for node in measured if node != name]), shares)
+        shuffled = permutation(len(shares), shares.device)
+        order = shuffled[likely[shuffled].argsort(stable=True)]
+        swapped = {**values, name: values[name].index_put((order,), values[name][order.roll(1)])}
+        # Of a discrete value's two edges, the one nearer to 0 is never infinite.
+        shifts = torch.cat(
+            [(edges(n, swapped) - before[n]).gather(0, before[n].abs().argmin(0, keepdim=True)) for n in nodes]
+        )
+        # The difference of two draws has twice the variance of one.
+        added = (shifts * shares) @ shifts.T / 2
+        found[model.schema.columns[name].label] = float(added[0, 1] / (1 + added.diagonal()).prod().sqrt())
+    return pd.Series(found, dtype=float, name="correlation").sort_values(key=abs, ascending=False)
 
 
 def _effects(query: Query, measure: Outcome, correlations: Iterable[float]) -> list[Tensor]:

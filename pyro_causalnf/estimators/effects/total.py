@@ -10,6 +10,7 @@ from pandas.api.types import is_list_like
 
 from pyro_causalnf.estimators.effects.formula import identified_query
 from pyro_causalnf.estimators.effects.individual import row_outcomes
+from pyro_causalnf.estimators.effects.instruments import instrument_effect
 from pyro_causalnf.estimators.effects.outcome import Outcome
 from pyro_causalnf.estimators.effects.population import Population
 from pyro_causalnf.estimators.effects.quantiles import outcome_quantiles, read_ranks
@@ -33,6 +34,7 @@ def effect(
     do: Do,
     versus: Do | None = None,
     *,
+    instrument: Hashable | None = None,
     among: Any = None,
     by: Any = None,
     per_row: bool = False,
@@ -58,6 +60,9 @@ def effect(
         outcome: The node to measure.
         do: The intervention, as for `sample`.
         versus: The intervention to compare with. The default is none, which leaves the rows as they are.
+        instrument: A node that moves the treatment and bears on the outcome in no other way. A numeric treatment then
+            gets a control function (Imbens and Newey, 2009), and a binary one the effect on compliers (Imbens and
+            Angrist, 1994). The result is an `InstrumentEffect`.
         among: Average over these rows only: True or False per row, or the name of such a column.
         by: Give an effect per group: a column's name, a list of names, or a label per row.
         per_row: Give each row's own expected effect, in the light of all its values.
@@ -93,8 +98,16 @@ def effect(
         raise ValueError("per_row=True cannot be combined with by, quantiles or method='robust'.")
     if quantiles is not None and (event is not None or scale == "odds_ratio"):
         raise ValueError("quantiles cannot be combined with event or scale='odds_ratio'.")
+    if instrument is not None and (
+        quantiles is not None or selected_on_outcome or (scale, method) != ("difference", "auto")
+    ):
+        raise ValueError("instrument cannot be combined with quantiles, scale, method or selected_on_outcome=True.")
     with torch.no_grad(), seeded(seed, model.device):
         population = Population.read(model, data, among, by, weights, counts=counts, per_row=per_row)
+        if instrument is not None:
+            return instrument_effect(
+                model, data, outcome, (do, versus), instrument, measure, population, level, per_row
+            )
         query = identified_query(model, data, outcome, [do, versus], population, per_row or selected_on_outcome)
         name, axes, robust = measure.name, [], not per_row and query.is_robust(method)
         if per_row:
