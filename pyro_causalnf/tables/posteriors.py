@@ -6,6 +6,7 @@ from typing import TypeVar
 
 import torch
 
+from pyro_causalnf.mechanisms.scalar.exact import Exact
 from pyro_causalnf.observations import Observations
 from pyro_causalnf.tables.model import TableModel
 from pyro_causalnf.tables.roots import tied_noise
@@ -34,6 +35,8 @@ def weight_steps(
     their posterior, count as fitted to `data`.
     """
     mechanism = model.mechanism(node)
+    if isinstance(mechanism, Exact):
+        return []  # Its scores are rounding error, and the rows leave no doubt about its weights.
     stored = stored_steps(mechanism)
     is_stale = not is_current(mechanism)
     is_usable = stored and not is_stale and not (for_draws and mechanism.posterior_is_local)
