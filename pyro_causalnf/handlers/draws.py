@@ -1,7 +1,8 @@
 """Many draws of a counterfactual world, stacked."""
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pyro
@@ -14,13 +15,15 @@ from pyro_causalnf.errors import listing, unknown
 from pyro_causalnf.flows.triangular import column_order
 from pyro_causalnf.handlers.columns import graph_of
 from pyro_causalnf.handlers.deterministic import as_delta, computed_value
-from pyro_causalnf.handlers.factual import DrawShapeError, FactualRun
+from pyro_causalnf.handlers.factual import DrawShapeError, FactualRun, SiteValue
 from pyro_causalnf.handlers.site import SITE, Message
 from pyro_causalnf.inference_data import inference_data
+from pyro_causalnf.noise.wrappers import innermost
 
 __all__ = ["Draws", "Sampler"]
 
 _World = Callable[[dict[str, Tensor], dict[str, Tensor]], tuple[FactualRun, Any]]
+_ROUNDING = 1e-2  # of a log-density; a batch rounds otherwise than one draw, and a narrow site magnifies that
 
 
 class Draws(dict[str, Tensor]):
@@ -155,13 +158,55 @@ class Sampler:
             padded = (1,) * (batch_dims + events[name]) + samples[name].shape[1:]
             samples[name] = samples[name].reshape(count, *padded[samples[name].dim() - 1 :])
         with pyro.plate("num_particles_vectorized", count, dim=-1 - batch_dims):
-            values = self._values(_traced(world, samples, factual.query.subsamples)[1])
+            many, batched = _traced(world, samples, factual.query.subsamples)
+        _require_separate_draws(factual, many, count)
+        values = self._values(batched)
         for name, one in self._values(sites).items():
-            if values[name].numel() not in (one.numel(), count * one.numel()):
-                raise ValueError(f"Site {name!r} does not broadcast over the draws. Pass parallel=False.")
-            rows = 1 if values[name].numel() == one.numel() else count
-            values[name] = values[name].reshape(rows, *one.shape).expand(count, *one.shape).contiguous()
+            draws = _by_draw(name, values[name], one, count)
+            # A value that all draws share must not be a sum or a mean over them.
+            if len(draws) < count and not draws[0].to(one).allclose(one, equal_nan=True):
+                raise _unbroadcast(name)
+            values[name] = draws.expand(count, *one.shape).contiguous()
         return values
+
+
+def _require_separate_draws(first: FactualRun, many: FactualRun, count: int) -> None:
+    """Run one of the draws alone. A model that sums or indexes across draws gives it other densities in the batch."""
+
+    def random_sites(run: FactualRun) -> dict[str, Any]:
+        return {**run.latent, **run.sites}
+
+    def middle(name: str, batch: Tensor, one: Tensor) -> Tensor:
+        draws = _by_draw(name, batch, one, count)
+        return draws[len(draws) // 2]
+
+    ones, batches = random_sites(first), random_sites(many)
+    draw = {
+        name: SiteValue(one.distribution, middle(name, batches[name].value, one.value))
+        for name, one in ones.items()
+        if name in batches
+    }
+    for name, alone in FactualRun(replace(first.query, solved=draw))().sites.items():
+        # A site need not have a density, and padding need not lie in its support.
+        scores = []
+        with suppress(KeyError, NotImplementedError, ValueError):
+            scores = [innermost(site.distribution).log_prob(site.value) for site in (batches[name], alone)]
+        if scores and not middle(name, *scores).to(scores[1]).allclose(scores[1], _ROUNDING, _ROUNDING, equal_nan=True):
+            raise _unbroadcast(name)
+
+
+def _by_draw(name: str, batch: Tensor, one: Tensor, count: int) -> Tensor:
+    """Put the draws on a first axis, whose size is 1 if they share one value."""
+    if batch.numel() not in (one.numel(), count * one.numel()):
+        raise _unbroadcast(name)
+    return batch.reshape(1 if batch.numel() == one.numel() else count, *one.shape)
+
+
+def _unbroadcast(name: str) -> ValueError:
+    return ValueError(
+        f"Site {name!r} does not broadcast over the draws. Pass parallel=False, or sum and index only along axes "
+        "counted from the right."
+    )
 
 
 def _traced(

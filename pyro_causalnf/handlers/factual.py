@@ -308,7 +308,11 @@ class FactualRun(SiteHandler):
         if hasattr(example, "like"):
             value = value.to(example.like)
         elif not (isinstance(given, Tensor) and value.is_floating_point()) or isinstance(example, Categorical):
-            value = value.to(example.loc if isinstance(example, Normal) else self._draw(example))
+            try:
+                value = value.to(example.loc if isinstance(example, Normal) else self._draw(example))
+            except NotImplementedError:
+                # A likelihood need not be able to sample.
+                value = value.to(torch.get_default_dtype())
         return _expanded(value, shape)
 
     def _pyro_sample(self, msg: Message) -> None:

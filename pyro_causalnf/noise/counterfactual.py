@@ -1,6 +1,7 @@
 """The counterfactual rule: abduct a node's noise from what happened, and apply it to the node's new distribution."""
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -57,8 +58,9 @@ class Factual:
             noise = self.noise
         except TypeError:
             # A site needs no noise rule as long as the intervention does not reach it.
-            if self.is_same(new) and not self._has_new_inputs([new.log_prob(self.value)]):
-                return self.value
+            with suppress(NotImplementedError):
+                if self.is_same(new) and not self._has_new_inputs([new.log_prob(self.value)]):
+                    return self.value
             raise
         self._require_same_noise(new)
         value = from_noise(new, noise)
@@ -79,7 +81,16 @@ class Factual:
 
     def is_same(self, new: Distribution) -> bool:
         """Whether a distribution scores as the factual one does, at the factual value and at a draw."""
-        return all(torch.eq(new.log_prob(x), self.distribution.log_prob(x)).all() for x in (self.value, new.sample()))
+        points = [self.value]
+        try:
+            points.append(new.sample())
+        except NotImplementedError:
+            # One point cannot tell two distributions apart, so their parameters must agree too.
+            old = vars(innermost(self.distribution))
+            pairs = ((item, old.get(name)) for name, item in vars(innermost(new)).items() if isinstance(item, Tensor))
+            if not all(isinstance(b, Tensor) and (a == b).all() for a, b in pairs):
+                return False
+        return all(torch.eq(new.log_prob(x), self.distribution.log_prob(x)).all() for x in points)
 
     def _merged(self, unchanged: Tensor, recomputed: Tensor) -> Tensor:
         """The gradient is always the recomputed value's, so that an optimizer can start from the null intervention."""

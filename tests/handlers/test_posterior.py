@@ -257,3 +257,27 @@ def subsampled():
 def test_what_enumeration_would_get_wrong_is_refused(model, message):
     with pytest.raises(ValueError, match=message):
         cnf.counterfactual(config_enumerate(model), {"t": 1.0, "y": 1.0}, {"t": 0.0})()
+
+
+@pytest.mark.parametrize("across_draws", [torch.sum, torch.mean, lambda weights: weights[0].sum(-1)])
+def test_parallel_draws_refuse_a_model_that_mixes_them(across_draws):
+    def model(total):
+        weights = pyro.sample("weights", STANDARD.expand([3]).to_event(1))
+        pyro.sample("y", dist.Normal(total(weights) * pyro.sample("t", STANDARD), 1.0))
+
+    samples = {"weights": torch.tensor([[1.0] * 3, [2.0] * 3])}
+    query = cnf.counterfactual(model, {"t": 1.0, "y": 5.0}, {"t": 0.0}, posterior_samples=samples, parallel=True)
+    assert query(lambda weights: weights.sum(-1))["y"].tolist() == [2.0, -1.0]
+    with pytest.raises(ValueError, match="'y' does not broadcast"):
+        query(across_draws)
+
+
+def test_parallel_draws_refuse_a_summary_over_them():
+    def model(summary):
+        pyro.deterministic("average", summary(mediated()))
+
+    samples = {"slope": torch.tensor([1.0, 2.0]), "state": torch.zeros(2, 3)}
+    query = cnf.counterfactual(model, DATA, {"t": lambda t: t + 1}, posterior_samples=samples, parallel=True)
+    assert query(lambda y: y.mean(-1))["average"].tolist() == [4.0, 6.0]
+    with pytest.raises(ValueError, match="'average' does not broadcast"):
+        query(torch.mean)
