@@ -7,6 +7,7 @@ of two-stage least squares, whatever the learner shrank.
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -27,6 +28,7 @@ _NOISE = "\0noise"
 # The fit may move by this many posterior standard deviations along its own directions, which undoes its shrinkage.
 _SLACK = 3.0
 _STEP = 0.25  # of the noise, for a slope in it
+_NOTABLE_SHIFT = 0.01  # of the noise; a smaller one is not worth another fit
 _NEGLIGIBLE = 1e-12
 
 Features = Callable[[Values], Tensor]
@@ -40,9 +42,31 @@ def control_function(
     Returns:
         A (scenarios + 1, groups or rows) matrix, and its independent errors on a new first axis.
     """
-    first, weight, values = FirstStage.fit(design, rows), rows.weight, rows.data.values
+    first = FirstStage.fit(design, rows)
+    noise, *noise_error = first.control(rows.data.values[design.treatment])
+    second_stage = partial(_second_stage, design, first, scenarios, measure, per_row)
+    mean, deviations, shift = second_stage(noise, *noise_error)
+    if shift.std() < _NOTABLE_SHIFT:
+        return mean, deviations
+    # The outcome shows where the first stage erred. A flexible fit bends to those errors, so it is learnt again without
+    # them. That overshoots, so the two answers are averaged, and the distance between them counts as an error.
+    rival, errors, _ = second_stage(noise + shift, *noise_error)
+    return (mean + rival) / 2, torch.cat([deviations / 2**0.5, errors / 2**0.5, (mean - rival)[None]])
+
+
+def _second_stage(
+    design: Design,
+    first: FirstStage,
+    scenarios: Sequence[Scenario],
+    measure: Outcome,
+    per_row: bool,
+    noise: Tensor,
+    noise_moves: Tensor,
+    noise_errors: Tensor,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return what `control_function` does, and the shift in each row's noise that the outcomes call for."""
+    rows, weight, values = first.rows, first.rows.weight, first.rows.data.values
     dose, outcome = values[design.treatment], measure(values[design.outcome])[0]
-    noise, noise_moves, noise_errors = first.control(dose)
     factual = {**values, _NOISE: noise}
     parents = design.domains([design.treatment, *design.covariates]) | {_NOISE: Domain()}
     fit = learn(factual, rows, outcome, response_domain(design, measure), parents)
@@ -96,7 +120,8 @@ def control_function(
     deviations = torch.cat([errors, of_strength.expand(-1, plain.shape[1])], 1)
     deviations = torch.cat([deviations, torch.nn.functional.pad(unbalanced, (0, plain.shape[1]))])
     mean = torch.cat([plain + (correction @ wanted).view_as(plain), torch.ones_like(plain[:1])])
-    return mean, deviations.unflatten(1, mean.shape)
+    shift = correction[len(free) :][: len(misread)] @ noise_moves * _SLACK / spread
+    return mean, deviations.unflatten(1, mean.shape), shift
 
 
 def _unseen_terms(
