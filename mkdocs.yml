@@ -9,6 +9,7 @@ nav:
       - queries.md
       - effects.md
       - identification.md
+      - hidden.md
       - checks.md
       - plots.md
       - arviz.md
