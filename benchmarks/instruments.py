@@ -2,6 +2,7 @@
 
 python -m benchmarks.instruments coverage --repeats 100
 python -m benchmarks.instruments demand
+python -m benchmarks.instruments bounds --repeats 100
 python -m benchmarks.instruments real
 """
 
@@ -12,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from scipy.stats import norm
 
 import pyro_causalnf as cnf
 
@@ -57,8 +59,6 @@ def draw(name, rows, seed):
         t = z + x**2 / 2 + u - 0.5
         y, truth = 2 * np.tanh(t) + 2 * np.sin(2 * x) + 3 * u + b, 2 * np.tanh(1)
     elif name == "binary outcome":
-        from scipy.stats import norm
-
         t = z + 0.5 * x + u
         y, truth = (0.5 * t + 0.5 * x + 1.5 * u + b > 0) * 1, norm.cdf(0.5 / 3.5**0.5) - 0.5
     elif name == "judges":
@@ -143,6 +143,25 @@ def demand(rows, seeds):
         print(f"MSE {np.mean((found - sales(**grid)) ** 2):.1f}, {time.process_time() - start:.1f} CPU s", flush=True)
 
 
+def bounds(rows, seeds):
+    """How often the interval holds the whole true range, for random mixes of the 16 types of row."""
+    cells = pd.MultiIndex.from_product([[0, 1]] * 3, names=["z", "t", "y"]).to_frame(index=False)
+    scm = cnf.fit(cells.assign(n=10), graph(covariates=()), counts="n", progress=False)
+    covered, margins = [], []
+    for seed in seeds:
+        rng, shares = np.random.default_rng(seed), np.zeros((2, 2, 2))
+        for (*takes, y0, y1), share in np.ndenumerate(rng.dirichlet(np.full(16, 0.3)).reshape(2, 2, 2, 2)):
+            for z, t in enumerate(takes):
+                shares[z, t, (y0, y1)[t]] += share / 2
+        true, found = (
+            scm.bounds(cells.assign(n=counts), "y", do={"t": 1}, versus={"t": 0}, instrument="z")
+            for counts in ((1e8 * shares.ravel()).round(), rng.multinomial(rows, shares.ravel()))
+        )
+        covered.append(found.low <= true.lower and true.upper <= found.high)
+        margins.append((found.high - found.upper + found.lower - found.low) / 2)
+    print(f"covered {np.mean(covered):.0%} of {len(covered)}; mean margin {np.mean(margins):.3f}")
+
+
 def real(jobs):
     from causaldata import close_college
 
@@ -171,7 +190,7 @@ def real(jobs):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("study", choices=["coverage", "demand", "real"])
+    parser.add_argument("study", choices=["coverage", "demand", "bounds", "real"])
     parser.add_argument("--designs", nargs="+", default=DESIGNS, choices=DESIGNS)
     parser.add_argument("--rows", type=int, default=1000)
     parser.add_argument("--repeats", type=int, default=5)
@@ -184,5 +203,7 @@ if __name__ == "__main__":
         coverage(given.designs, given.rows, repeats)
     elif given.study == "demand":
         demand(given.rows, repeats)
+    elif given.study == "bounds":
+        bounds(given.rows, repeats)
     else:
         real(given.jobs)

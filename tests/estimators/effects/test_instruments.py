@@ -51,6 +51,12 @@ def test_an_instrument_that_acts_only_through_its_square_is_found(fit, near):
     near(fit(df, PLAIN).effect(df, "y", **ONE), 1, 0.15)
 
 
+def test_a_treatment_that_its_instrument_determines(fit, near):
+    z, u = np.random.default_rng(0).normal(size=(2, 500))
+    df = pd.DataFrame({"z": z, "t": 2 * z, "y": 2 * z + u})
+    near(fit(df, PLAIN).effect(df, "y", **ONE), 1, 0.05)
+
+
 def test_a_weak_instrument_gets_the_interval_of_anderson_and_rubin(fit):
     df, _ = draw("weak", 1000, 3)
     effect = fit(df, graph()).effect(df, "y", **ONE)

@@ -24,6 +24,7 @@ _LEARNT_MARGIN = 30.0
 _STRONG = 100.0
 _SMALL_STEP = 0.01  # of a posterior standard deviation; over a whole one the log-density is far from straight
 _REFERENCE_VALUES = 8
+_EXACT = 1e-6
 _ROUNDING = 1e-9
 
 
@@ -97,8 +98,12 @@ class FirstStage:
             The noise, its change along each direction in which the fit may err, and each row's part in that error.
         """
         rows, steps = self.rows, stored_steps(self.mechanism)
+        if self.residual.std() <= _EXACT * dose.std():
+            # Rounding error is a function of the treatment, and would take a part of its effect.
+            blank = torch.zeros_like(dose)
+            return blank, blank[None], blank[None]
         if self.strength < _STRONG or not steps:
-            unit = self.residual.std().clamp(min=1e-100)
+            unit = self.residual.std()
             return self.residual / unit, -self.shift[None] / unit, self.errors[None]
 
         def read() -> Tensor:
