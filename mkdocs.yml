@@ -29,6 +29,7 @@ nav:
       - api.md
   - Benchmarks:
       - benchmarks/accuracy.md
+      - benchmarks/real.md
       - benchmarks/speed.md
       - benchmarks/coverage.md
       - benchmarks/checks.md

@@ -7,6 +7,7 @@ from benchmarks.speed.workloads import workload
 from benchmarks.truth.linear import read_network
 from benchmarks.truth.paper import paper_scm
 from benchmarks.truth.random_scms import random_scm, training_rows, widest_node
+from benchmarks.truth.rough_scms import rough_scm
 
 
 def test_paper_truth_keeps_the_noise_under_an_intervention():
@@ -50,3 +51,15 @@ def test_every_node_of_a_speed_workload_descends_from_the_first():
 def test_network_has_its_published_size(shared_data):
     graph = read_network(shared_data / "networks" / "ecoli70.json").graph
     assert (len(graph), graph.number_of_edges()) == (46, 70)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_rough_scm_gives_each_discrete_value_as_often_as_its_density_says(seed):
+    scm, rng = rough_scm(seed), np.random.default_rng(0)
+    table = scm.draw(20_000, rng)
+    discrete = [node for node in table if table[node].nunique() < 20]
+    assert len(discrete) == 4
+    for node in discrete:
+        for value, share in table[node].value_counts(normalize=True).items():
+            mass = np.exp(scm.equations[node].log_prob(table, np.full(len(table), value)))
+            assert mass.mean() == pytest.approx(share, abs=0.012)
