@@ -129,3 +129,11 @@ def test_a_separate_arm_is_a_density_with_invertible_noise_that_saves(flat_arm, 
         {node: column[np.argsort(table.income.to_numpy())[::250].copy()] for node, column in values.items()}
     )
     assert torch.trapezoid(few.log_prob(grid).exp(), grid, dim=0) == pytest.approx(1, abs=1e-3)
+
+
+def test_a_weekly_cycle_is_found_with_one_row_per_day():
+    rng, day = np.random.default_rng(0), np.arange(730)
+    table = pd.DataFrame({"day": day, "t": (rng.random(730) < np.where(day % 7 > 3, 0.8, 0.2)) * 1})
+    table["y"] = table.t + np.array([0, 0, 0, 0, 1, 3, 2])[day % 7] + 0.5 * rng.normal(size=730)
+    scm = cnf.fit(table, [("day", "t"), ("day", "y"), ("t", "y")], kinds={"day": "integer"}, progress=False)
+    assert scm.effect(table, "y", **TREAT).estimate == pytest.approx(1, abs=0.15)

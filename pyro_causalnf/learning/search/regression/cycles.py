@@ -16,6 +16,7 @@ __all__ = ["find_waves", "fit_waves"]
 _BINS, _PADDING = 4096, 4  # so the shortest cycle is a 2,000th of the range, and a peak's top is never far off
 _LEAST_CYCLES = 3  # fewer across the range are a curve
 _LEAST_VALUES = 24  # with fewer, an effect per value does as well
+_STEPS_PER_GAP = 2  # values that fill half of a lattice count as evenly spaced
 _MAX_WAVES = 8
 _NEIGHBOURS = 12  # frequencies on each side, whose power shows that of the noise, trends and steps
 _FALSE_ALARM = 1e-3
@@ -59,6 +60,11 @@ def _peak(problem: Problem, index: int, scores: np.ndarray, num_inputs: int) -> 
     sums = np.bincount(bins, scores[is_inside], _BINS)
     # Past half the number of distinct values, a cycle cannot be told from a longer one.
     count = min(np.count_nonzero(sums) if problem.num_values[index] < len(sample) / 2 else len(bins) // 4, _BINS) // 2
+    if problem.num_values[index] >= len(sample) / 2:
+        # Evenly spaced values, such as a row per day, show every cycle longer than two of their steps.
+        gaps = np.diff(np.unique(column[is_inside]))
+        if gaps.mean() < _STEPS_PER_GAP * gaps.min():
+            count = max(count, min(round(gaps.sum() / gaps.min()), _BINS) // 2)
     power = np.abs(np.fft.rfft(sums, _PADDING * _BINS)[: _PADDING * (count + 1)]) ** 2
     spacing = 2 * math.pi * (_BINS - 1) / (_PADDING * _BINS * (high - low))
     # Under no cycle each power is exponential, with this mean or that of its neighbours.
