@@ -47,6 +47,7 @@ class Candidate(Generic[MechanismT]):
         score: An information criterion: the log-likelihood, less a penalty per degree of freedom.
         has_converged: Whether the last maximisation ran to its end.
         is_robust: Whether the first location was fitted with outliers set aside.
+        keeps_average: Whether the location is an average of fits, whose weights must stay as they are.
     """
 
     mechanism: MechanismT
@@ -59,6 +60,7 @@ class Candidate(Generic[MechanismT]):
     score: float = -math.inf
     has_converged: bool = True
     is_robust: bool = False
+    keeps_average: bool = False
 
     @classmethod
     def of(cls, mechanism: MechanismT, rows: Rows, generator: torch.Generator) -> Self:
@@ -117,7 +119,7 @@ class Candidate(Generic[MechanismT]):
         for regressor in mechanism.components().values():
             if isinstance(regressor, Regressor):
                 prune(mechanism, regressor, mechanism.view(regressor)(self.inputs), self.search.generator)
-        if not torch.equal(mechanism.weights(), before):
+        if not self.keeps_average and not torch.equal(mechanism.weights(), before):
             maximise_nonzero(mechanism, self.rows, MAX_STEPS, _TOLERANCE)
         if mechanism.by_value is not None:
             objective = MixedObjective(mechanism, self.rows, None)

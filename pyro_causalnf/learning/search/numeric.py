@@ -55,7 +55,6 @@ def fit_numeric(
     if candidate.is_robust and len(candidate.mechanism.history) == 1:
         # No stage took the outliers in, so the mean and the scale must.
         candidate = first_candidate(candidate, robust=False)
-    candidate = with_averaged_ramps(candidate, candidate.mechanism.shape is not None or candidate.mechanism.is_rounded)
     if domain.discrete or not _shape_hardly_helps(candidate):
         return _finished(candidate, domain)
     base = _finished(candidate.changed("mean", shape=None), domain)
@@ -76,6 +75,7 @@ def _shape_hardly_helps(candidate: Candidate[Numeric]) -> bool:
 
 
 def _finished(candidate: Candidate[Numeric], domain: Domain) -> Numeric:
+    candidate = with_averaged_ramps(candidate, candidate.mechanism.shape is not None or candidate.mechanism.is_rounded)
     mechanism = candidate.finished()
     mechanism.domain = domain
     mechanism.log_scale.affine.weight[0] += optimism(candidate.location_dof, candidate.rows)

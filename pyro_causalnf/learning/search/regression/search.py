@@ -20,7 +20,7 @@ from pyro_causalnf.learning.search.regression.gram import GramCache
 from pyro_causalnf.learning.search.regression.network import Network, TrainingSet
 from pyro_causalnf.learning.search.regression.problem import Fit, Problem, average, corrected_dof
 
-__all__ = ["FunctionSearch"]
+__all__ = ["MANY_INPUTS", "FunctionSearch"]
 
 _PENALTY = 3.0  # more than Mallows' 2, because the features were also searched for
 # Networks find patterns in pure noise, so the first must lower Cp by a margin, under a higher penalty.
@@ -34,6 +34,9 @@ _MAX_WEIGHTS, _MAX_INPUTS_FOR_NETWORKS = 420, 100  # a step's time grows with th
 _MIN_ROWS_FOR_NETWORKS = 60  # a few rows per weight of the smallest network
 _RAMP_MARGIN = 8  # the fall in Cp that one fit of ramps must bring before several are averaged
 _MAX_INPUTS_FOR_RAMPS = 300  # their dictionary takes a megabyte per input
+# Among this many inputs a new row often lies where no row did, and a single smooth fit can go far astray there. So
+# ramps are averaged even if one fit of them is no use, and the smooth fits' further weights are charged more.
+MANY_INPUTS, _WIDE_DOF_FACTOR = 6, 3.0
 _MOST_ROWS_PER_CELL = 1.5
 _DOF_PER_CYCLE = 3  # amplitude, phase and frequency
 _MAX_AVERAGED_FITS = 6  # each costs time in every query,
@@ -88,7 +91,8 @@ class FunctionSearch:
         curves = _mallows_average(problem, fits)
         if not networks or problem.num_rows < _MIN_ROWS_FOR_NETWORKS:
             return curves
-        has_ramps = self.may_be_sharp and not self.sparse and len(problem.inputs) <= _MAX_INPUTS_FOR_RAMPS
+        is_wide = self.averages_ramps and len(problem.inputs) >= MANY_INPUTS
+        has_ramps = (self.may_be_sharp or is_wide) and not self.sparse and len(problem.inputs) <= _MAX_INPUTS_FOR_RAMPS
         sharp = [fit for fit in [self.ramps.single(problem, line)] if len(fit.terms) > 1] if has_ramps else []
         # The curves cover any function of one input, but an interaction can hide from them.
         may_be_nonlinear = len(fits) > 1 or (len(problem.inputs) > 1 and not self.sparse)
@@ -104,12 +108,15 @@ class FunctionSearch:
         # Ramps that are simpler than the smooth fit need no margin. The data often cannot tell a corner from a bend.
         margin = _RAMP_MARGIN if sharp[0].dof > smooth.dof else _LEAST_GAIN_PER_FIT
         self.may_be_sharp = _fall_in_cp(problem, smooth, with_ramps, _PENALTY) > margin
-        if not self.may_be_sharp:
+        if not (self.may_be_sharp or is_wide):
             return smooth
         # The rows of a frequency table are cells, which a subsample cannot split.
         if not self.averages_ramps or problem.num_rows > _MOST_ROWS_PER_CELL * len(problem.target):
             return with_ramps
-        return _mallows_average(problem, [*fits, self.ramps.bagged(problem, line)])
+        bag = self.ramps.bagged(problem, line)
+        if is_wide:
+            fits = [line, *(replace(fit, dof=line.dof + _WIDE_DOF_FACTOR * (fit.dof - line.dof)) for fit in fits[1:])]
+        return _mallows_average(problem, [*fits, bag])
 
     def _fit_networks(
         self, problem: Problem, base: Fit, rivals: list[Fit], sharp: list[Fit], trained: list[Network]
