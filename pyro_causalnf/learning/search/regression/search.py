@@ -33,6 +33,7 @@ _STEPS_ON_SUBSAMPLE, _STEPS_ON_ALL_ROWS, _MAX_FURTHER_ROUNDS = 40, 12, 8
 _MAX_WEIGHTS, _MAX_INPUTS_FOR_NETWORKS = 420, 100  # a step's time grows with the square of the weights
 _MIN_ROWS_FOR_NETWORKS = 60  # a few rows per weight of the smallest network
 _RAMP_MARGIN = 8  # the fall in Cp that one fit of ramps must bring before several are averaged
+_MARGIN_OVER_LINE = 16  # more, since the best of all products gains about 10 on pure noise
 _MAX_INPUTS_FOR_RAMPS = 300  # their dictionary takes a megabyte per input
 # Among this many inputs a new row often lies where no row did, and a single smooth fit can go far astray there. So
 # ramps are averaged even if one fit of them is no use, and the smooth fits' further weights are charged more.
@@ -107,6 +108,7 @@ class FunctionSearch:
         with_ramps = _mallows_average(problem, fits + sharp)
         # Ramps that are simpler than the smooth fit need no margin. The data often cannot tell a corner from a bend.
         margin = _RAMP_MARGIN if sharp[0].dof > smooth.dof else _LEAST_GAIN_PER_FIT
+        margin = _MARGIN_OVER_LINE if len(smooth.terms) == 1 else margin
         self.may_be_sharp = _fall_in_cp(problem, smooth, with_ramps, _PENALTY) > margin
         if not (self.may_be_sharp or is_wide):
             return smooth
