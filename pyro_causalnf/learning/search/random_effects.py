@@ -13,6 +13,7 @@ from pyro_causalnf.learning.search.bordered import Curvature, LevelGram, level_s
 from pyro_causalnf.learning.search.level_scores import LevelScores
 from pyro_causalnf.learning.search.mundlak import MEANS_PRECISION, input_moments, level_means
 from pyro_causalnf.learning.search.regression import Fit, FunctionSearch, Problem, fit_line
+from pyro_causalnf.learning.search.regression.mallows import PENALTY
 from pyro_causalnf.mechanisms.scalar.inputs import LEFT_OUT, Inputs
 from pyro_causalnf.mechanisms.scalar.level_effects import Grouping, LevelEffects
 from pyro_causalnf.mechanisms.scalar.terms import Affine
@@ -28,7 +29,7 @@ _ROWS_PER_CODE = 4  # whole numbers that repeat this often are codes, even if al
 _ROWS_PER_SPARSE_VALUE = 20  # with fewer, the effects use a noticeable share of the degrees of freedom
 _MAX_BACKFITS = 2  # each is a search
 _CLEARLY_CURVED = 0.9  # of a line's squared error; curves that only mimic the effects gain less
-_PENALTY, _MARGIN = 3.0, 10.0  # in noise variances: per degree of freedom, as in the search, and for chance
+_MARGIN = 10.0  # in noise variances, for chance
 _MAX_ROUNDS, _TOLERANCE = 30, 0.02  # of the fixed point for the variances, and for the change in their logs
 _LEAST_LEVELS_FOR_CURVE = 8  # a few per weight of the simplest curve
 
@@ -119,7 +120,7 @@ class LocationSearch:
         first_search, self.smooth = self.smooth, FunctionSearch(self.generator)
         fresh, error = self._backfit(problem, networks), problem.squared_error(fit.prediction)
         loss = (problem.squared_error(fresh.prediction) - error) / problem.variance(error, fit.dof)
-        if loss < _PENALTY * (fit.dof - fresh.dof) + _MARGIN:
+        if loss < PENALTY * (fit.dof - fresh.dof) + _MARGIN:
             return fresh
         self.smooth = first_search
         return fit
