@@ -43,6 +43,10 @@ class Rows:
         parents = {name: change(column) for name, column in self.parents.items()}
         return Rows(parents, change(self.value), None if self.weight is None else change(self.weight))
 
+    def with_parents(self, names: Iterable[str]) -> "Rows":
+        """Keep only some of the parents."""
+        return Rows({name: self.parents[name] for name in names}, self.value, self.weight)
+
     def with_value(self, value: Tensor) -> "Rows":
         """Replace the node's values, and drop the rows where the new one is NaN."""
         rows, absent = Rows(self.parents, value, self.weight), value.isnan()

@@ -16,7 +16,7 @@ from pyro_causalnf.mechanisms.scalar.numeric import Numeric
 from pyro_causalnf.mechanisms.scalar.regression import SearchedMechanism
 from pyro_causalnf.mechanisms.scalar.regressor import Regressor
 from pyro_causalnf.mechanisms.scalar.stages import Link
-from pyro_causalnf.mechanisms.scalar.terms import Affine
+from pyro_causalnf.mechanisms.scalar.terms import HELD_AT_ZERO, Affine
 from pyro_causalnf.observations import Rows
 from pyro_causalnf.observations.rows import centre_and_spread
 
@@ -25,7 +25,6 @@ __all__ = ["fit_by_arm"]
 _LEAST_ROWS = 30  # fewer cannot show that they differ
 _EDGE, _LEAST_SHARE_BEYOND = 0.05, 0.3  # an arm covers a corner if so many rows lie beyond one of its outer 5%
 _CLEAR_Z = 3.0  # standard errors
-_HELD = 1e12  # the precision of a weight that stays at zero
 
 
 def fit_by_arm(
@@ -54,19 +53,15 @@ def fit_by_arm(
     own_rows, matters = rows[arm], _z(inputs[:, arm], target[arm], rows.counts[arm]) > _CLEAR_Z
     flags = matters.tensor_split(list(places.values())[1:])
     kept = {parent: parents[parent] for parent, own_flags in zip(parents, flags, strict=True) if own_flags.any()}
-    own = fit(kept, _reading(kept, own_rows))
+    own = fit(kept, own_rows.with_parents(kept))
     # The pooled fit can have matched the arm's noise by about a nat per input.
     if own_rows.total * (own_rows.mean_log_density(pooled) - own_rows.mean_log_density(own)) > len(inputs):
         return pooled
     dropped = {parent: domain for parent, domain in parents.items() if parent not in kept and parent != name}
     (other_level,) = set(parents[name].levels) - {level}
-    mechanism = SeparateArm(pooled, name, level, other_level, own, _tilt(dropped, _reading(dropped, own_rows)))
+    mechanism = SeparateArm(pooled, name, level, other_level, own, _tilt(dropped, own_rows.with_parents(dropped)))
     mechanism.history = (*pooled.history, ("arm", rows.mean_log_density(mechanism)))
     return mechanism
-
-
-def _reading(parents: Mapping[str, Domain], rows: Rows) -> Rows:
-    return Rows({name: rows.parents[name] for name in parents}, rows.value, rows.weight)
 
 
 def _is_in_corner(trend: Tensor, arm: Tensor, rows: Rows) -> bool:
@@ -87,7 +82,7 @@ def _z(features: Tensor, target: Tensor, counts: Tensor) -> Tensor:
 def _tilt(parents: Mapping[str, Domain], rows: Rows) -> Numeric:
     """Return a line that is zero, with the posterior that it would have for standard normal noise on these rows."""
     inputs = rows.inputs(parents)
-    precision = torch.cat([rows.value.new_full((1,), _HELD), torch.ones_like(inputs.centre[:, 0])])
+    precision = torch.cat([rows.value.new_full((1,), HELD_AT_ZERO), torch.ones_like(inputs.centre[:, 0])])
     location = Regressor([Affine(torch.zeros_like(precision), precision)])
     tilt = Numeric(inputs, Domain(), Link(), location, Regressor.constant(precision.new_zeros(())))
     maximise(tilt, rows.with_value(torch.ones_like(rows.value)), 0, 0)

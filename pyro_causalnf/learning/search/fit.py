@@ -104,7 +104,7 @@ def _responses(regression: RegressionMechanism, response: Response, batches: Bat
             if value is not rows.value and start < _MOST_REMEMBERED_ROWS:
                 remembered[start] = value
             start += len(rows)
-            own = replace(rows, parents={name: rows.parents[name] for name in regression.parents}).with_value(value)
+            own = rows.with_parents(regression.parents).with_value(value)
             yield own.tallied() if regression.domain.discrete else own
 
     return again

@@ -15,6 +15,7 @@ from pyro_causalnf.mechanisms.scalar.block import ParameterBlock
 from pyro_causalnf.saving import saved_as
 
 __all__ = [
+    "HELD_AT_ZERO",
     "Affine",
     "Function",
     "HiddenUnits",
@@ -26,6 +27,7 @@ __all__ = [
     "subsets",
 ]
 
+HELD_AT_ZERO = 1e12  # the prior precision of a weight that must not move
 _ACTIVATIONS_PER_BLOCK = 1 << 18  # few enough to stay in the processor's cache
 
 Function = Callable[[Tensor], Tensor]
@@ -69,7 +71,7 @@ class Affine(Term):
     def subset(self, kept: Tensor, weight: Tensor, precision: Tensor) -> "Affine":
         # Every input keeps its place; a slope that was dropped is held at zero by its prior.
         zeros = torch.zeros_like(self.precision)
-        return Affine(zeros.index_copy(0, kept, weight), (zeros + 1e12).index_copy(0, kept, precision))
+        return Affine(zeros.index_copy(0, kept, weight), (zeros + HELD_AT_ZERO).index_copy(0, kept, precision))
 
     def function(self) -> Function:
         return partial(torch.addmm, self.weight[0], self.weight[None, 1:])

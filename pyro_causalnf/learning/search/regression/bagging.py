@@ -52,7 +52,7 @@ class RampSearch:
             self.is_left_out = ranks < _LEFT_OUT_OF
         subsamples = list(enumerate((problem.on(~left_out) for left_out in self.is_left_out), start=1))
         least_error, best, products = math.inf, line, self.products
-        for price in tuple(self.prices):
+        for price in self.prices:
             error, bag = self._average(problem, [self._fit(*rows, problem, line, price) for rows in subsamples])
             if not error < least_error:
                 break
